@@ -1,0 +1,117 @@
+"""Atari game names, the protocol, and ale-py's threaded emulator behind a safe interface."""
+
+import difflib
+import re
+from typing import Any
+
+import numpy as np
+from ale_py import ALEInterface, LoggerMode, roms
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.vector import AutoresetMode
+
+from .errors import UserError
+from .spaces import Spec
+
+# The DQN papers' protocol, under the emulator's own names for its settings.
+_PROTOCOL: dict[str, Any] = {
+    "frameskip": 4,
+    "maxpool": True,
+    "img_height": 84,
+    "img_width": 84,
+    "grayscale": True,
+    "stack_num": 4,
+    "noop_max": 30,
+    "use_fire_reset": True,
+    "max_num_frames_per_episode": 108_000,
+    "repeat_action_probability": 0.0,
+    "full_action_space": False,
+}
+_ADJUSTABLE = {  # what --env-kwargs may set, and its range
+    "noop_max": (0, 1000),
+    "max_num_frames_per_episode": (1, 2**31 - 1),
+    "repeat_action_probability": (0.0, 1.0),
+    "full_action_space": (False, True),
+    "use_fire_reset": (False, True),
+}
+_NEED_TWO_PLAYERS = {"combat", "joust", "maze_craze", "warlords"}
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_.'*-]", "", name.lower())
+
+
+def _games() -> dict[str, str]:
+    return {_letters(rom): rom for rom in roms.get_all_rom_ids() if rom not in _NEED_TWO_PLAYERS}
+
+
+def _similar_games(env_id: str) -> list[str]:
+    games = _games()
+    name = _letters(re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id))
+    close = difflib.get_close_matches(name, games, n=2, cutoff=0.75)
+    return [games[match].title().replace("_", "") for match in close]
+
+
+def _atari_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The game and the emulator's settings, or None if `env_id` is not an Atari game."""
+    sticky = re.fullmatch(r"ALE/(.+)-v5", env_id)
+    game = _games().get(_letters(sticky[1] if sticky else env_id.removesuffix("NoFrameskip-v4")))
+    if game is None:
+        if _letters(re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)) in _games():
+            name = _similar_games(env_id)[0]
+            raise UserError(f"{env_id} is not a supported protocol: use {name} or ALE/{name}-v5")
+        return None
+    for key, value in env_kwargs.items():
+        if key not in _ADJUSTABLE:
+            raise UserError(f"Atari's --env-kwargs are {', '.join(_ADJUSTABLE)}, not {key!r}")
+        low, high = _ADJUSTABLE[key]
+        kinds = (int, float) if isinstance(low, float) else (type(low),)
+        if type(value) not in kinds or not low <= value <= high:
+            raise UserError(f"--env-kwargs: {key} must be from {low} to {high}, not {value!r}")
+    stickiness = {"repeat_action_probability": 0.25} if sticky else {}
+    return {"game": game, **_PROTOCOL, **stickiness, **env_kwargs}
+
+
+class _Emulators:
+    """Games that step on native threads between `send` and `recv`. Rewards are raw."""
+
+    has_time_limit = True
+
+    def __init__(self, protocol: dict[str, Any], num_envs: int, threads: int) -> None:
+        ALEInterface.setLoggerMode(LoggerMode.Error)
+        # The emulator's own life handling restarts the whole game or returns stale memory,
+        # so it stays off and `recv` watches the count of lives.
+        self._games = AtariVectorEnv(
+            **protocol,
+            num_envs=num_envs,
+            num_threads=min(threads, num_envs),
+            autoreset_mode=AutoresetMode.SAME_STEP,
+            reward_clipping=False,
+        )
+        self.spec = Spec(
+            obs_shape=self._games.single_observation_space.shape or (),
+            num_actions=int(self._games.single_action_space.n),  # type: ignore[attr-defined]
+            stack=protocol["stack_num"],
+        )
+
+    def reset(self, seeds: list[int]) -> np.ndarray:
+        obs, info = self._games.reset(seed=np.array(seeds))
+        self._lives = info["lives"]
+        return np.asarray(obs)
+
+    def send(self, actions: np.ndarray) -> None:
+        self._games.send(actions.astype(np.int64))
+
+    def recv(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, Any]:
+        obs, reward, terminated, truncated, info = self._games.recv()
+        done = terminated | truncated
+        next_obs = obs
+        final_obs = info.pop("final_obs", None)  # only the rows of finished games are valid
+        if done.any():
+            next_obs = np.where(done.reshape(-1, *[1] * (obs.ndim - 1)), final_obs, obs)
+        # At game over, `lives` already belongs to the next game.
+        info["life_lost"] = (info["lives"] < self._lives) & ~done
+        self._lives = info["lives"]
+        return obs, next_obs, reward.astype(np.float64), terminated, done, info
+
+    def close(self) -> None:
+        self._games.close()

@@ -1,0 +1,33 @@
+"""The two failures that end a command with a message instead of a traceback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """A mistake in what was asked for. The message names the cause and the fix."""
+
+
+class RunError(Exception):
+    """A run can't go on: a NaN, a full disk or a lost process. Its last checkpoint is intact."""
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Exit with status 2 for a user's mistake, 1 for a failed run and 130 for Ctrl-C."""
+    try:
+        yield
+    except (UserError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def _missing_extra(what: str, extra: str) -> UserError:
+    return UserError(f'{what} needs an extra: run pip install ".[{extra}]" in a plainrl checkout')

@@ -1,0 +1,119 @@
+"""A run's measurements, written to metrics.csv, TensorBoard and, if asked, Weights & Biases."""
+
+import csv
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from .errors import RunError, UserError, _first_line
+
+
+def _say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+class _Logs:
+    def __init__(self, folder: Path, step: int) -> None:
+        """Open the logs at `step`, dropping what a killed run measured after its checkpoint."""
+        self._folder = folder
+        self._wandb: Any = None
+        self._latest: dict[str, int] = {}
+        self._file = (folder / "metrics.csv").open("a+", newline="", encoding="utf-8")
+        self._csv = csv.writer(self._file, lineterminator="\n")
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._file.close()
+                raise UserError(f"another process is training in {folder}: stop it first") from None
+            except OSError:
+                pass  # a network file system without locks
+        with self._writing():
+            # TensorBoard's files are rebuilt from the table, so that the two always agree.
+            for events in folder.glob("events.out.tfevents.*"):
+                events.unlink()
+            self._board = SummaryWriter(str(folder), purge_step=0, max_queue=1000)
+            self._replay_rows(step)
+
+    def _replay_rows(self, last_step: int) -> None:
+        kept = 0
+        with (self._folder / "metrics.csv").open("rb") as file:
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                with suppress(ValueError):  # the header
+                    step, _, name, value = next(csv.reader([line.decode()]))
+                    if int(step) > last_step:
+                        break
+                    self._board.add_scalar(name, float(value), int(step))
+                    self._latest[name] = int(step)
+                kept += len(line)
+        self._file.truncate(kept)
+        if not kept:
+            self._csv.writerow(["step", "seconds", "name", "value"])
+
+    def track(self, config: dict[str, Any]) -> None:
+        args = config["args"]
+        with self._tracking():
+            import wandb
+
+            self._wandb = wandb.init(
+                project=args["wandb_project_name"],
+                entity=args["wandb_entity"],
+                name=self._folder.name,
+                id=config["id"],
+                resume="allow",
+                config=args | {"algo": config["algo"]},
+                dir=self._folder,
+                settings=wandb.Settings(init_timeout=30, login_timeout=30, finish_timeout=60),
+            )
+            # W&B drops its own steps when they go back, as they do after a resume.
+            self._wandb.define_metric("*", step_metric="global_step")
+
+    def write(self, step: int, seconds: float, values: dict[str, float]) -> None:
+        values = {name: x for name, x in values.items() if self._latest.get(name) != step}
+        with self._writing():
+            for name, value in values.items():
+                self._csv.writerow([step, f"{seconds:.2f}", name, f"{value:.8g}"])
+                self._board.add_scalar(name, value, step)
+                self._latest[name] = step
+        if self._wandb:
+            with self._tracking():
+                self._wandb.log({"global_step": step, **values})
+
+    def flush(self) -> None:
+        with self._writing():
+            self._file.flush()
+
+    def close(self) -> None:
+        for output in (self._board, self._file):
+            with suppress(OSError):  # a full disk has been reported by now
+                output.close()
+        if self._wandb:
+            with self._tracking():
+                self._wandb.finish()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"can't write the logs in {self._folder} ({_first_line(error)}): "
+                "free some space, then use --resume"
+            ) from error
+
+    @contextmanager
+    def _tracking(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._wandb = None
+            _say(f"warning: W&B failed ({_first_line(error)}); the logs stay in {self._folder}")

@@ -1,0 +1,254 @@
+"""The replay buffer: on the device, each frame stored once, with n-step returns and priorities.
+
+Each env has a ring of slots, interleaved: the slot after `s` is `s + num_envs`. A slot holds an
+observation's newest frame and the step taken from it. An episode's final observation has a slot
+too, with no step. A slot's *mass* is its chance of being drawn, up to a factor. It is zero until
+the n steps after it are stored, and again once its stack's oldest frame is overwritten.
+"""
+
+import math
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .device import _memory_bytes, _to_device
+from .envs import Step
+from .errors import UserError
+from .spaces import Spec, _channels_last
+
+_BLOCK = 128  # slots per block: a draw picks a block by its total mass, then a slot within it
+_CHUNK_BYTES = 1 << 22  # a checkpoint compresses this much at a time
+
+
+class Batch(NamedTuple):
+    """The learning target is `rewards + discounts * value(next_obs)`."""
+
+    obs: Tensor
+    actions: Tensor  # [batch] indices from 0, or [batch, actions] floats
+    rewards: Tensor  # [batch] the discounted sum of k <= n rewards
+    discounts: Tensor  # [batch] γ^k, or 0 after a terminal step
+    next_obs: Tensor  # k steps later
+    weights: Tensor  # [batch] importance weights; the batch's largest is 1
+    indices: Tensor  # [batch] for `update_priorities`
+
+
+class Replay:
+    per_process = True  # under torchrun, each process saves its own
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        capacity: int,
+        num_envs: int,
+        gamma: float,
+        n_step: int = 1,
+        alpha: float = 0.0,
+        device: torch.device | str = "cpu",
+        storage_device: torch.device | str | None = None,
+    ) -> None:
+        """A step is drawn in proportion to its priority ** `alpha`, so 0 samples uniformly."""
+        self._spec, self._envs, self._n_step, self._alpha = spec, num_envs, n_step, alpha
+        self._device = torch.device(device)
+        self._store = store = torch.device(storage_device or device)
+        self._size = size = math.ceil(capacity / num_envs) * num_envs
+        frame_shape = spec.obs_shape[1:] if spec.stack > 1 else spec.obs_shape
+        dtype = torch.uint8 if spec.pixels else torch.float32
+        least = (spec.stack + n_step + 2) * num_envs
+        if size < least:
+            raise UserError(f"--buffer-size must be {least} or more for these envs and --n-step")
+        needed = size * (math.prod(frame_shape) * dtype.itemsize + 32)
+        if store.type != "meta" and needed > (room := _memory_bytes(store)):
+            way_out = "" if store.type == "cpu" else ", or use --buffer-device cpu"
+            raise UserError(
+                f"the replay needs {needed / 1e9:.1f} GB and {store} has {room / 1e9:.1f} GB: "
+                f"lower --buffer-size{way_out}"
+            )
+
+        # The extra frame stays blank: it pads the stacks at an episode's start.
+        shape = (size + 1, *frame_shape)
+        if store.type == "cpu":  # numpy's zeros take memory only as the buffer fills
+            self._frames = torch.from_numpy(np.zeros(shape, "uint8" if spec.pixels else "float32"))
+        else:
+            self._frames = torch.zeros(shape, dtype=dtype, device=store)
+        self._ages = torch.zeros(size, dtype=torch.long, device=store)  # steps into the episode
+        self._actions = (
+            torch.zeros(size, dtype=torch.long, device=store)
+            if spec.discrete
+            else torch.zeros(size, spec.num_actions, device=store)
+        )
+        # The reward; 1 if the step is not terminal; 1 if a return runs on into the next slot.
+        self._outcomes = torch.zeros(size, 3, device=store)
+        self._masses = torch.zeros(math.ceil(size / _BLOCK), _BLOCK, device=store)
+        self._block_masses = torch.zeros(len(self._masses), device=store)
+        self._max_mass = torch.ones((), device=store)
+        self._window = torch.arange(n_step, device=store) * num_envs
+        self._lags = torch.arange(spec.stack - 1, -1, -1, device=store)
+        self._powers = (gamma ** torch.arange(n_step + 1.0)).to(store)
+
+        # Bookkeeping stays on the host, so that nothing has to be read back from the device.
+        self._heads = np.arange(num_envs) - num_envs  # each env's newest slot, before wrapping
+        self._head_ages = np.zeros(num_envs, np.int64)
+        self._starting = np.ones(num_envs, bool)
+        self._has_step = np.zeros(size, bool)
+        self._newest = 0  # a slot that is known to have mass
+        self._adds = 0
+
+    @property
+    def ready(self) -> bool:
+        """Whether there is a whole n-step return to sample."""
+        return self._adds >= self._n_step
+
+    def add(self, obs: Tensor, actions: Tensor, step: Step) -> None:
+        """Store one step of each env. `obs` is the last step's `obs`, or a reset's."""
+        if self._starting.any():
+            starting = np.flatnonzero(self._starting)
+            self._head_ages[starting] = 0
+            self._push(starting, obs[_to_device(starting, obs.device)])
+        slots = self._heads % self._size
+        self._has_step[slots] = True
+        outcomes = np.array([step.reward, ~step.terminal, ~(step.terminal | step.done)], np.float32)
+        at = self._put(slots)
+        self._actions[at] = self._put(actions)
+        self._outcomes[at] = self._put(outcomes.T)
+        self._head_ages += 1
+        self._push(slice(None), step.next_obs)
+        self._starting = step.done.copy()
+        self._adds += 1
+
+    def sample(self, batch_size: int, *, beta: float = 1.0) -> Batch:
+        """Draw with replacement. `beta` is how fully the weights undo the priorities' bias."""
+        if not self.ready:
+            raise RuntimeError("the replay holds no whole n-step return yet: check `ready`")
+        slots, masses = self._draw(batch_size)
+        if self._n_step == 1:
+            rewards, bootstraps, _ = self._outcomes.index_select(0, slots).unbind(1)
+            discounts, next_slots = bootstraps * self._powers[1], slots + self._envs
+        else:
+            window = (slots[:, None] + self._window) % self._size  # [batch, n]
+            rewards, bootstraps, runs_on = self._outcomes[window].unbind(2)
+            counted = torch.nn.functional.pad(runs_on[:, :-1].cumprod(1), (1, 0), value=1.0)
+            steps = counted.sum(1).long()
+            rewards = (rewards * counted) @ self._powers[:-1]
+            discounts = self._powers[steps] * bootstraps.gather(1, steps[:, None] - 1)[:, 0]
+            next_slots = slots + steps * self._envs
+        batch = Batch(
+            obs=self._observations(slots),
+            actions=self._actions.index_select(0, slots),
+            rewards=rewards,
+            discounts=discounts,
+            next_obs=self._observations(next_slots % self._size),
+            weights=(masses.min() / masses) ** beta if self._alpha else masses,
+            indices=slots,
+        )
+        if self._store != self._device:
+            batch = Batch(*(_to_device(field, self._device) for field in batch[:-1]), slots)
+        return batch
+
+    def update_priorities(self, indices: Tensor, priorities: Tensor) -> None:
+        """Call this before the next `add`. Of two priorities for one step, the larger counts."""
+        if self._alpha:
+            masses = (self._put(priorities.detach()).abs() + 1e-6) ** self._alpha
+            self._max_mass = torch.maximum(self._max_mass, masses.max())
+            self._masses.view(-1).scatter_reduce_(0, indices, masses, "amax", include_self=False)
+            self._total_blocks(indices // _BLOCK)
+
+    def state_dict(self) -> dict[str, Any]:
+        used = min(self._size, int(self._heads.max()) + 1)
+        tables = {name: _compress(table[:used]) for name, table in self._tables().items()}
+        return tables | {
+            "max_mass": self._max_mass,
+            "heads": self._heads.tolist(),
+            "newest": self._newest,
+            "adds": self._adds,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the contents. The next `add` starts a new episode in every env."""
+        for name, table in self._tables().items():
+            _decompress(state[name], into=table)
+        self._max_mass = self._put(state["max_mass"])
+        self._heads = np.array(state["heads"])
+        self._newest, self._adds = state["newest"], state["adds"]
+        self._block_masses = self._masses.sum(1)
+        self._starting[:] = True
+        # The open episodes end as at a time limit: their last steps bootstrap, and run on no more.
+        self._outcomes[self._put((self._heads - self._envs) % self._size), 2] = 0
+
+    def _tables(self) -> dict[str, Tensor]:
+        return {
+            "frames": self._frames,
+            "ages": self._ages,
+            "actions": self._actions,
+            "outcomes": self._outcomes,
+            "masses": self._masses.view(-1),
+            "has_step": torch.from_numpy(self._has_step),
+        }
+
+    def _put(self, data: np.ndarray | Tensor) -> Tensor:
+        return _to_device(data, self._store)
+
+    def _push(self, envs: np.ndarray | slice, obs: Tensor) -> None:
+        """Give each of `envs` a new slot that holds `obs`."""
+        self._heads[envs] += self._envs
+        heads, stack = self._heads[envs], self._spec.stack
+        slots = heads % self._size
+        self._has_step[slots] = False
+        at = self._put(slots)
+        self._frames[at] = self._put(obs[:, -1] if stack > 1 else obs)
+        if stack > 1:
+            self._ages[at] = self._put(self._head_ages[envs])
+
+        lost = (heads + (stack - 1) * self._envs) % self._size
+        completed = (heads - self._n_step * self._envs) % self._size
+        drawable = self._has_step[completed]
+        if drawable.any():
+            self._newest = int(completed[drawable][0])
+        changed = np.concatenate([lost, completed])
+        live = np.concatenate([np.zeros_like(drawable), drawable]).astype(np.float32)
+        self._masses.view(-1)[self._put(changed)] = self._put(live) * self._max_mass
+        self._total_blocks(self._put(changed // _BLOCK))
+
+    def _total_blocks(self, blocks: Tensor) -> None:
+        # Summed afresh from the slots, so that rounding errors can't build up.
+        self._block_masses[blocks] = self._masses.index_select(0, blocks).sum(1)
+
+    def _draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Slots drawn in proportion to their masses, and those masses."""
+        block_draws, slot_draws = torch.rand(2, count, device=self._store)
+        totals = self._block_masses.cumsum(0)
+        blocks = torch.searchsorted(totals[:-1], block_draws * totals[-1], right=True)
+        totals = self._masses.index_select(0, blocks).cumsum(1)  # [count, block]
+        within = torch.searchsorted(totals, slot_draws[:, None] * totals[:, -1:], right=True)
+        slots = within[:, 0].clamp_(max=_BLOCK - 1).add_(blocks, alpha=_BLOCK)
+        # A GPU's parallel sums round unevenly, which may let a draw land on an empty slot.
+        masses = self._masses.view(-1)
+        slots.masked_fill_(masses.index_select(0, slots) == 0, self._newest)
+        return slots, masses.index_select(0, slots)
+
+    def _observations(self, slots: Tensor) -> Tensor:
+        if self._spec.stack == 1:
+            obs = self._frames.index_select(0, slots)
+            return _channels_last(obs) if self._spec.pixels else obs
+        frames = (slots[:, None] - self._lags * self._envs) % self._size  # [batch, stack]
+        frames.masked_fill_(self._lags > self._ages[slots][:, None], self._size)
+        stacks = self._frames.index_select(0, frames.flatten()).unflatten(0, frames.shape)
+        return _channels_last(stacks)
+
+
+def _compress(table: Tensor) -> list[Tensor]:
+    """A table's bytes as zlib chunks, made one at a time so that it is never copied whole."""
+    data = table.reshape(-1).view(torch.uint8)
+    packed = (zlib.compress(chunk.cpu().numpy().data, 1) for chunk in data.split(_CHUNK_BYTES))
+    return [torch.frombuffer(bytearray(chunk), dtype=torch.uint8) for chunk in packed]
+
+
+def _decompress(chunks: list[Tensor], *, into: Tensor) -> None:
+    data, start = into.view(-1).view(torch.uint8), 0
+    for chunk in chunks:
+        if raw := bytearray(zlib.decompress(chunk.numpy().data)):
+            data[start : start + len(raw)] = torch.frombuffer(raw, dtype=torch.uint8)
+            start += len(raw)

@@ -113,7 +113,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "end_e": 0.01,
         "exploration_steps": 30_000,
         "eval_epsilon": 1e-3,
-        "eval_every": 100_000,
+        "eval_every": 150_000,
     },
     "paper": {
         "total_timesteps": 50_000_000,

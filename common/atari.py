@@ -71,6 +71,10 @@ def _atari_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] |
     return {"game": game, **_PROTOCOL, **stickiness, **env_kwargs}
 
 
+def _describe_protocol(protocol: dict[str, Any]) -> str:
+    return "Atari protocol: " + ", ".join(f"{key}={value}" for key, value in protocol.items())
+
+
 class _Emulators:
     """Games that step on native threads between `send` and `recv`. Rewards are raw."""
 
@@ -92,6 +96,9 @@ class _Emulators:
             num_actions=int(self._games.single_action_space.n),  # type: ignore[attr-defined]
             stack=protocol["stack_num"],
         )
+
+    def action_names(self) -> list[str]:
+        return [action.name.lower() for action in self._games.ale.get_action_set()]
 
     def reset(self, seeds: list[int]) -> np.ndarray:
         obs, info = self._games.reset(seed=np.array(seeds))

@@ -46,11 +46,12 @@ def _make_env(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
     except gym.error.DependencyNotInstalled as error:
         for extra in ("box2d", "mujoco"):
             if extra in str(error).lower():
-                raise _missing_extra(env_id, extra) from error
+                raise _missing_extra(env_id, extra, f'"gymnasium[{extra}]"') from error
         raise UserError(f"can't make {env_id}: {_first_line(error)}") from error
     except (gym.error.Error, ImportError) as error:
-        games = "".join(f" Atari has {game}." for game in _similar_games(env_id)[:1])
-        raise UserError(f"unknown --env-id {env_id!r}: {_first_line(error)}.{games}") from error
+        games = _similar_games(env_id)
+        hint = f"did you mean the Atari game {games[0]}?" if games else _first_line(error)
+        raise UserError(f"unknown --env-id {env_id!r}: {hint}") from error
     except Exception as error:
         if not env_kwargs:
             raise  # a fault in the env itself, whose author needs the traceback

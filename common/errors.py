@@ -29,5 +29,5 @@ def _first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
-def _missing_extra(what: str, extra: str) -> UserError:
-    return UserError(f'{what} needs an extra: run pip install ".[{extra}]" in a plainrl checkout')
+def _missing_extra(what: str, extra: str, packages: str) -> UserError:
+    return UserError(f"{what} needs the {extra} extra: run pip install {packages}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import io
 import json
 import math
@@ -27,6 +28,7 @@ NonNegative = Annotated[float, "0 or more", lambda value: value >= 0]
 Share = Annotated[float, "from 0 to 1", lambda value: 0 <= value <= 1]
 
 _Presets = Mapping[str, Mapping[str, Any]]
+_Precision = Literal["auto", "float32", "bfloat16"]
 _HARDWARE = ("device", "precision", "threads")
 _FREE_ON_RESUME = {
     *(*_HARDWARE, "compile", "buffer_device", "resume", "total_timesteps", "max_minutes"),
@@ -48,9 +50,7 @@ class RunArgs:
     network: Literal["mlp", "small", "nature"] = PRESET  # small and nature are for images
     hidden_size: Count = PRESET  # units in a hidden layer
     device: str = "auto"  # cpu, mps, cuda or cuda:N; auto tries CUDA, then MPS, then CPU
-    precision: Literal["auto", "float32", "bfloat16"] = (
-        "auto"  # auto: bfloat16 for images if native
-    )
+    precision: _Precision = "auto"  # auto is bfloat16 for images, where the hardware has it
     threads: Count | None = None  # CPU threads; by default 1 for vectors and up to 8 for images
     compile: bool = False  # run the loss through torch.compile
     run_dir: str | None = None  # a new folder; by default runs/<env>__<algo>__<seed>__<time>
@@ -197,23 +197,32 @@ def _cli(cls: Any, argv: list[str], description: str | None) -> Any:
     except SystemExit as stop:
         if not stop.code:
             raise
-    text = re.sub(r"\x1b\[[\d;]*m|╭.*╮|For full helptext.*|[│─╰╯]", " ", report.getvalue())
-    raise UserError(f"{' '.join(text.split()).rstrip('.')}. See --help")
+    text = re.sub(r"\x1b\[[\d;]*m|╭.*╮|[│─╰╯]", " ", report.getvalue())
+    cause = re.split("Argument helptext|For full helptext", " ".join(text.split()))[0]
+    raise UserError(f"{cause.rstrip('. ')}. See --help")
+
+
+def _comments(cls: type) -> dict[str, str]:
+    """Each flag's help: the comment beside it in the source."""
+    comments: dict[str, str] = {}
+    for base in reversed(cls.__mro__):
+        with contextlib.suppress(OSError, TypeError):  # `object` has no source
+            comments.update(re.findall(r"^    (\w+): .*?  # (.*)", inspect.getsource(base), re.M))
+    return comments
 
 
 def _parse(cls: type[_ArgsT], presets: _Presets, argv: list[str]) -> _ArgsT:
     """Read a command line. The help shows each preset's values in place of a default."""
-    shown = []
+    shown, comments = [], _comments(cls)
     for entry in dataclasses.fields(cls):
-        values = {
-            name: preset[entry.name] for name, preset in presets.items() if entry.name in preset
-        }
-        if values:
-            hint = ", ".join(f"{name}: {value}" for name, value in values.items())
-            if entry.default is not PRESET:
-                hint += f"; otherwise {entry.default}"
-            kind = Annotated[entry.type, tyro.conf.arg(help_behavior_hint=f"({hint})")]  # type: ignore[name-defined]
-            shown.append((entry.name, kind, field(default=next(iter(values.values())))))
+        name, hint = entry.name, None
+        default = field(default=entry.default, default_factory=entry.default_factory)  # type: ignore[call-overload]
+        if values := {key: preset[name] for key, preset in presets.items() if name in preset}:
+            listed = ", ".join(f"{key}: {value}" for key, value in values.items())
+            hint = f"({listed})" if entry.default is PRESET else f"({listed}; else {entry.default})"
+            default = field(default=next(iter(values.values())))
+        options = tyro.conf.arg(help=comments.get(name), help_behavior_hint=hint)
+        shown.append((name, Annotated[entry.type, options], default))
     form = dataclasses.make_dataclass("Flags", shown, bases=(cls,), kw_only=True)
     parsed = _cli(form, argv, getattr(sys.modules.get(cls.__module__), "__doc__", None))
     typed = {word[2:].split("=")[0].replace("-", "_") for word in argv if word.startswith("--")}

@@ -81,7 +81,7 @@ class _Logs:
         values = {name: x for name, x in values.items() if self._latest.get(name) != step}
         with self._writing():
             for name, value in values.items():
-                self._csv.writerow([step, f"{seconds:.2f}", name, f"{value:.8g}"])
+                self._csv.writerow([step, f"{seconds:.2f}", name, f"{value:.10g}"])
                 self._board.add_scalar(name, value, step)
                 self._latest[name] = step
         if self._wandb:

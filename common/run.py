@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .atari import _atari_protocol
+from .atari import _atari_protocol, _describe_protocol
 from .checkpoints import (
     _FORMAT,
     _random_state,
@@ -175,7 +175,7 @@ class Run(Generic[_ArgsT]):
                     self._first_score = score
                 values = {"charts/episodic_return": score, "charts/episodic_length": length}
                 self._logs.write(before + env + 1, self._seconds(), values)
-            self._bar.update(self.step - before)
+            self._bar.update(max(0, min(self.step, self.args.total_timesteps) - before))
 
     def log(self, metrics: Mapping[str, Tensor | float]) -> None:
         """Note the latest values. They are read every 1,000 steps, so this waits for no device."""
@@ -215,6 +215,7 @@ class Run(Generic[_ArgsT]):
             "id": config.get("id", uuid.uuid4().hex[:12]),
             "protocol": protocol,
             "processes": _process_count(),
+            "given": sorted(_given(args).union(config.get("given", []))),
             "requested": {name: getattr(args, name) for name in _HARDWARE},
         }
 
@@ -261,7 +262,7 @@ class Run(Generic[_ArgsT]):
             f"{args.threads} thread(s), {_process_count()} process(es), in {folder}"
         )
         if protocol := config["protocol"]:
-            _say("Atari protocol: " + ", ".join(f"{key}={x}" for key, x in protocol.items()))
+            _say(_describe_protocol(protocol))
         if args.track:
             self._logs.track(config)
         self._bar = tqdm(
@@ -294,6 +295,8 @@ class Run(Generic[_ArgsT]):
         now = time.monotonic()
         if self._leader and self.step > self._logged_at:
             values["charts/SPS"] = (self.step - self._logged_at) / (now - self._logged_time + 1e-9)
+            if self.envs.protocol:
+                values["charts/frames"] = self.step * self.envs.protocol["frameskip"]
             self._logs.write(self.step, self._seconds(), values)
             self._logs.flush()
             if self._recent:

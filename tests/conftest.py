@@ -1,0 +1,54 @@
+"""`@scripts(...)` runs a test on each script named. `--script FILE` runs them on your own copy."""
+
+import os
+from pathlib import Path
+
+from tools.scripts import import_script
+
+import pytest
+import torch
+
+os.environ.update(
+    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true",
+    WANDB_X_DISABLE_META="true", WANDB_X_DISABLE_MACHINE_INFO="true", SDL_AUDIODRIVER="dummy",
+)  # fmt: skip
+for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+    os.environ.pop(name, None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--script", help="check this copy of a script, and nothing else")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "scripts(*names): the scripts that a test applies to")
+    path = config.getoption("--script")
+    if path and not Path(path).is_file():
+        raise pytest.UsageError(f"--script: there is no {path}")
+    config.users_script = path and import_script(path)
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("scripts"):
+        metafunc.parametrize("script", marker.args, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.users_script:
+        algo = config.users_script.Args.algo
+        tested = [item for item in items if item.get_closest_marker("scripts")]
+        items[:] = [item for item in tested if item.callspec.params["script"] == algo]
+        if not items:
+            raise pytest.UsageError(f"no test for algo = {algo!r}: keep the original's name")
+
+
+@pytest.fixture
+def script(request):
+    return request.config.users_script or import_script(request.param)
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)

@@ -1,0 +1,127 @@
+import csv
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from common.flags import _apply_preset
+from common.replay import Batch
+from common.spaces import Spec
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+QUANTILE = ("qr_dqn", "iqn", "fqf")
+DISTRIBUTIONAL = ("c51", *QUANTILE)
+VALUE = ("dqn", *DISTRIBUTIONAL, "mdqn")
+POLICY = ("a2c", "ppo")
+ALL = (*VALUE, "ddpg", *POLICY)
+scripts = pytest.mark.scripts
+
+VECTORS = Spec(obs_shape=(6,), num_actions=3)
+PIXELS = Spec(obs_shape=(4, 40, 44), num_actions=3, stack=4)
+BOX = {"num_actions": 2, "discrete": False, "action_shape": (2,)}
+BOX |= {"action_low": (0.0, -1.0), "action_high": (10.0, 3.0)}
+BOX_VECTORS, BOX_PIXELS = Spec(obs_shape=(6,), **BOX), Spec(obs_shape=(4, 40, 44), **BOX)
+
+
+def close(actual, expected, mistake, tolerance=1e-5):
+    """Assert equal shapes and values. A failure names the likely mistake."""
+    __tracebackhide__ = True
+    actual = torch.as_tensor(actual).detach().cpu().double()
+    expected = torch.as_tensor(expected).detach().cpu().double()
+    if actual.shape != expected.shape or not torch.allclose(actual, expected, 0, tolerance):
+        pytest.fail(f"Likely mistake: {mistake}.\ngot      {actual}\nexpected {expected}")
+
+
+def make_args(script, spec=VECTORS, **flags):
+    return _apply_preset(script.Args(**flags), script.PRESETS, spec)
+
+
+def make_agent(script, spec=VECTORS, **flags):
+    args = make_args(script, spec, **flags)
+    return script.Agent(spec, args), args
+
+
+def random_obs(spec, size=5):
+    if spec.pixels:
+        return torch.randint(256, (size, *spec.obs_shape), dtype=torch.uint8)
+    return torch.randn(size, *spec.obs_shape)
+
+
+def random_batch(spec, size=5):
+    count = spec.num_actions
+    actions = torch.randint(count, (size,)) if spec.discrete else torch.rand(size, count)
+    rewards, discounts, weights = torch.rand(3, size)
+    obs, next_obs = random_obs(spec, size), random_obs(spec, size)
+    return Batch(obs, actions, rewards, discounts, next_obs, weights, torch.arange(size))
+
+
+def brief(algo):
+    """Flags for a run that takes a few dozen updates."""
+    flags = {"total_timesteps": 256, "num_envs": 4, "hidden_size": 16, "eval_episodes": 2}
+    if algo in POLICY:
+        return flags | {"num_steps": 8}
+    flags |= {"learning_starts": 32, "buffer_size": 500, "batch_size": 8, "train_frequency": 8}
+    return flags if algo == "ddpg" else flags | {"target_network_frequency": 40}
+
+
+def train(script, folder="run", **flags):
+    flags = {"device": "cpu", **brief(script.Args.algo), **flags}
+    return script.train(script.Args(run_dir=str(folder), **flags))
+
+
+def words(flags):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+
+
+def checkpoint(folder="run"):
+    return torch.load(Path(folder) / "checkpoint.pt", weights_only=True)
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def metric(name, folder="run"):
+    """A metric's (step, value) pairs."""
+    with (Path(folder) / "metrics.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if row["name"] == name]
+    return [(int(row["step"]), float(row["value"])) for row in rows]
+
+
+def start(*command, **env):
+    """A process that finds the toy envs, but not the project."""
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | env
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(list(map(str, command)), env=env, text=True, **pipes)
+
+
+def finish(process, status=0):
+    __tracebackhide__ = True
+    try:
+        output = process.communicate(timeout=600)[0]
+    finally:
+        process.kill()
+    assert status is None or process.returncode == status, output
+    return output
+
+
+def python(*command, status=0, **env):
+    return finish(start(sys.executable, *command, **env), status)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            pytest.fail(f"the process never got there:\n{process.communicate()[0]}")
+        time.sleep(0.02)
+
+
+def is_learning(folder="run"):
+    file = Path(folder) / "metrics.csv"
+    return file.exists() and "losses/loss" in file.read_text()

@@ -1,0 +1,343 @@
+"""The value scripts' losses and networks, against hand arithmetic."""
+
+import copy
+import itertools
+import math
+
+from common.replay import Batch
+from common.spaces import Spec
+
+import pytest
+import torch
+from helpers import (
+    ALL,
+    BOX_VECTORS,
+    DISTRIBUTIONAL,
+    PIXELS,
+    QUANTILE,
+    VALUE,
+    VECTORS,
+    close,
+    make_agent,
+    make_args,
+    random_batch,
+    random_obs,
+    same_weights,
+    scripts,
+)
+from torch import nn, tensor
+
+WITH_MAXIMUM = ("dqn", *DISTRIBUTIONAL)
+MUNCHAUSEN = ("mdqn", "iqn", "fqf")
+
+
+def rigged(script, table, **flags):
+    """An agent whose equally likely returns are table[state][action], for one-hot states."""
+    table, algo = tensor(table, dtype=torch.float32), script.Args.algo
+    states, actions, atoms = table.shape
+    if algo == "c51":
+        flags |= {"v_min": -20.0, "v_max": 20.0, "n_atoms": 81}
+        table = (
+            nn.functional.one_hot((2 * table + 40).long(), 81).float().mean(2).clamp(1e-20).log()
+        )
+    elif algo in QUANTILE:
+        flags["num_quantiles"] = 64 if algo == "iqn" else atoms
+    else:
+        table = table.mean(2, keepdim=True)
+    spec = Spec(obs_shape=(states,), num_actions=actions)
+    agent, args = make_agent(script, spec, hidden_size=states, **flags)
+    agent.table = nn.Parameter(table)
+    agent.torso.forward = lambda obs: obs
+    agent.head.forward = lambda features: agent.table[features.argmax(1)]
+
+    def quantiles(features, fractions):
+        index = (fractions * atoms).long().clamp(max=atoms - 1)[:, None]
+        return agent.head(features).gather(2, index.expand(len(features), actions, -1))
+
+    agent.quantiles = quantiles
+    return agent, args
+
+
+def steps(rewards, discounts, weights=None):
+    """Action 0, from state 0 to state 1."""
+    size = len(rewards)
+    obs, next_obs = torch.eye(2)[:, None].expand(2, size, 2)
+    weights = torch.ones(size) if weights is None else tensor(weights)
+    actions = torch.zeros(size, dtype=torch.long)
+    return Batch(obs, actions, tensor(rewards), tensor(discounts), next_obs, weights, actions)
+
+
+def target_returns(script, agent, target, batch, args):
+    """The different returns that the first step's target holds."""
+    targets = script.compute_targets(agent, target, batch, args)
+    if args.algo == "c51":
+        return agent.atoms[targets[0] > 1e-4]
+    return (targets[0] if args.algo == "fqf" else targets)[0].unique()
+
+
+def as_seen_by(script, returns):
+    returns = tensor(returns, dtype=torch.float32)
+    return returns.unique() if script.Args.algo in DISTRIBUTIONAL else returns.mean()[None]
+
+
+@scripts(*WITH_MAXIMUM)
+def test_the_best_next_action_is_chosen_by_its_mean(script):
+    agent, args = rigged(script, [[[0, 0]] * 3, [[0, 10], [4, 4], [1, 1]]])
+    returns = target_returns(script, agent, agent, steps([0.0], [1.0]), args)
+    close(returns, as_seen_by(script, [0, 10]), "the best action is taken per quantile")
+
+
+@scripts(*WITH_MAXIMUM)
+@pytest.mark.parametrize("double, expected", [(False, [3, 5]), (True, [1, 2])])
+def test_double_lets_the_online_network_choose_and_the_target_value(script, double, expected):
+    agent, args = rigged(script, [[[0, 0]] * 3, [[9, 9], [1, 1], [0, 0]]], double=double)
+    target, _ = rigged(script, [[[0, 0]] * 3, [[0, 2], [4, 8], [1, 1]]])
+    returns = target_returns(script, agent, target, steps([1.0], [0.5]), args)
+    close(returns, as_seen_by(script, expected), "the wrong network picks or values the action")
+
+
+@scripts(*VALUE)
+def test_a_terminal_step_does_not_bootstrap(script):
+    agent, args = rigged(script, [[[9, 9], [0, 0], [0, 0]], [[4, 8]] * 3])
+    returns = target_returns(script, agent, agent, steps([3.0], [0.0]), args)
+    close(returns, [3], "the target uses γ, not each step's own discount")
+
+
+@scripts(*VALUE)
+def test_weights_scale_each_steps_loss_and_never_its_priority(script):
+    agent, args = rigged(script, [[[1, 1], [0, 0], [0, 0]], [[0, 0]] * 3])
+
+    def loss(weights):
+        torch.manual_seed(0)
+        return script.compute_loss(agent, agent, steps([3.0, -5.0], [0.0, 0.0], weights), args)
+
+    (first, priorities, _), (second, *_) = loss([1.0, 0.0]), loss([0.0, 1.0])
+    mixed, mixed_priorities, _ = loss([0.25, 1.0])
+    close(mixed, 0.25 * first + second, "the loss is not a weighted mean")
+    close(mixed_priorities, priorities, "priorities are multiplied by the weights")
+    assert priorities.shape == (2,) and (priorities > 0).all(), "priorities are signed"
+    if args.algo in ("dqn", "mdqn"):  # Huber losses of 1.5 and 5.5
+        close(first, 0.75, "[batch] weights broadcast against [batch, 1] losses")
+        close(priorities, [2, 6], "the priority is not the absolute TD error")
+    else:  # the two priorities are the two losses
+        bonus = getattr(args, "fraction_ent_coef", 0) * math.log(2)
+        close(first, (priorities[0] - bonus) / 2, "weights broadcast against the losses")
+
+
+@scripts(*DISTRIBUTIONAL)
+def test_errors_of_opposite_sign_do_not_cancel_in_a_priority(script):
+    agent, args = rigged(script, [[[0, 0]] * 3, [[-1, 1]] * 3])
+    priorities = script.compute_loss(agent, agent, steps([0.0], [1.0]), args)[1]
+    assert priorities > 0.1, "Likely mistake: the priority is the mean of signed errors"
+
+
+@scripts(*VALUE)
+def test_no_gradient_flows_through_the_target(script):
+    agent, args = rigged(script, [[[1, 1], [0, 0], [0, 0]], [[2, 2], [0, 0], [0, 0]]])
+    script.compute_loss(agent, agent, steps([1.0], [0.5]), args)[0].backward()
+    gradient = agent.table.grad.abs().sum(2)
+    assert gradient[0, 0] > 0, "Likely mistake: the prediction is detached"
+    close(gradient.flatten()[1:], torch.zeros(5), "the target is not under torch.no_grad")
+
+
+@scripts("c51")
+@pytest.mark.parametrize(
+    "reward, gamma, expected",
+    [
+        (0, 0.5, [0.1, 0.75, 0.15]),
+        (0, 0, [0, 1, 0]),
+        (5, 0.5, [0, 0, 1]),
+        (0.25, 0.5, [0.05, 0.6, 0.35]),
+    ],
+)
+def test_projection_keeps_all_the_mass(script, reward, gamma, expected):
+    atoms = tensor([-1.0, 0, 1])
+    projected = script.project(reward + gamma * atoms[None], tensor([[0.2, 0.5, 0.3]]), atoms)
+    close(projected, [expected], "mass that lands on an atom is lost or doubled")
+
+
+@scripts("c51")
+@pytest.mark.parametrize("low, high, count", [(0, 1, 62), (-10, 10, 124)])
+def test_projection_never_rounds_past_the_last_atom(script, low, high, count):
+    atoms, even = torch.linspace(low, high, count), torch.full((1, count), 1 / count)
+    projected = script.project(torch.full((1, count), float(high)), even, atoms)
+    close(projected[0, -1], 1, "the upper index is not clamped")
+
+
+@scripts(*QUANTILE)
+@pytest.mark.parametrize(
+    "targets, kappa, expected",
+    [([0.5, 2, 3], 1, 0.854167), ([0.5, 3], 1, 0.90625), ([0.5, 3], 0, 1.25), ([3], 2, 1.25)],
+)
+def test_quantile_loss_sums_over_predictions_and_averages_targets(script, targets, kappa, expected):
+    inputs = [tensor([[0.0, 1]]), tensor([[0.25, 0.75]]), tensor([targets], dtype=torch.float32)]
+    if script.Args.algo == "fqf":
+        inputs.append(torch.full((1, len(targets)), 1 / len(targets)))
+    close(script.quantile_loss(*inputs, kappa), [expected], "axes swapped, or τ on the wrong side")
+
+
+@scripts("fqf")
+def test_targets_count_by_their_probability(script):
+    inputs = tensor([[0.0]]), tensor([[0.5]]), tensor([[2.0, 10]]), tensor([[0.75, 0.25]])
+    close(script.quantile_loss(*inputs, 0), [2], "uneven stairs are weighed evenly")
+
+
+@scripts("fqf")
+def test_the_fraction_gradient_is_the_wasserstein_distances(script):
+    fractions = script.make_fractions(torch.zeros(1, 2, requires_grad=True))
+    close(fractions.edges, [[0, 0.5, 1]], "the edges don't run from 0 to 1")
+    at_edges, at_middles = fractions.edges[:, 1:-1] ** 2, fractions.middles**2
+    loss = script.fraction_loss(fractions, at_edges, at_middles, make_args(script))
+    slopes = torch.autograd.grad(loss.sum(), fractions.edges)[0]
+    close(slopes, [[0, -0.125, 0]], "not 2 Z(τ) - Z(τ̂ left) - Z(τ̂ right), or not detached")
+
+
+@scripts("fqf")
+def test_the_entropy_bonus_evens_the_fractions_once(script):
+    logits = tensor([[1.0, 0]], requires_grad=True)
+    fractions, args = script.make_fractions(logits), make_args(script, fraction_ent_coef=2.0)
+    close(fractions.entropy, [0.582203], "the entropy is not -Σ w log w")
+    script.fraction_loss(fractions, torch.zeros(1, 1), torch.zeros(1, 2), args).backward()
+    close(logits.grad, [[0.3932, -0.3932]], "the bonus has the wrong sign or size", 1e-4)
+
+
+@scripts("fqf")
+@pytest.mark.parametrize("silenced", ["quantile_loss", "fraction_loss"])
+def test_each_of_the_two_losses_reaches_only_its_own_network(script, silenced, monkeypatch):
+    agent, args = make_agent(script)
+    nn.init.normal_(agent.proposal.weight, std=0.1)
+    monkeypatch.setattr(script, silenced, lambda *_: torch.zeros(5))
+    script.compute_loss(agent, agent, random_batch(VECTORS), args)[0].backward()
+    moved = {n for n, w in agent.named_parameters() if w.grad is not None and w.grad.any()}
+    own = {n for n, _ in agent.named_parameters() if ("proposal" in n) == ("quantile" in silenced)}
+    assert moved == own, "Likely mistake: features or fractions are not detached"
+
+
+@scripts(*MUNCHAUSEN)
+@pytest.mark.parametrize(
+    "now, later, expected",
+    [([1, 1.5], [1, 2], 1.53), ([0, 10], [0, -10], -0.9), ([1, 1.5], [2, 2], 1.550586)],
+)
+def test_munchausen_targets(script, now, later, expected):
+    flags = {} if script.Args.algo == "mdqn" else {"munchausen": True}
+    target, args = rigged(script, [[[q] * 3 for q in now], [[q] * 3 for q in later]], **flags)
+    agent, _ = rigged(script, [[[7] * 3, [0] * 3]] * 2)
+    returns = target_returns(script, agent, target, steps([0.0], [0.99]), args)
+    close(returns, [expected], "τ for α, no τ, no clip, a hard maximum, or the online network")
+
+
+@scripts("iqn", "fqf")
+def test_munchausens_policy_comes_from_the_means(script):
+    agent, args = rigged(script, [[[9, 9], [0, 0]], [[0, 2], [1, 5]]], munchausen=True)
+    returns = target_returns(script, agent, agent, steps([0.0], [1.0]), args)
+    close(returns, [1, 5], "the softmax is taken per quantile, or without τ")
+
+
+@scripts("iqn")
+def test_risk_aversion_picks_the_next_action_too(script):
+    agent, args = rigged(script, [[[0, 0]] * 3, [[0, 10], [4, 4], [1, 1]]], cvar=0.25)
+    returns = target_returns(script, agent, agent, steps([0.0], [1.0]), args)
+    close(returns, [4], "the target's action is risk-neutral")
+
+
+@scripts(*VALUE)
+def test_dueling_centres_each_rows_advantages(script):
+    head = script.Head(3, 2, 1, make_args(script, dueling=True))
+    head.advantage.forward = lambda _: tensor([[1.0, 3], [10, 30], [0, 0]])
+    head.value.forward = lambda _: tensor([[0.0], [0], [5]])
+    close(head(None)[..., 0], [[-1, 1], [-10, 10], [5, 5]], "the mean is over the wrong axis")
+
+
+@scripts("iqn", "fqf")
+def test_each_state_is_paired_with_its_own_fractions(script):
+    agent, _ = make_agent(script, dueling=True)
+    features, fractions = agent.torso(random_obs(VECTORS)), torch.rand(5, 7)
+    rows = [agent.quantiles(features[[i]], fractions[[i]]) for i in range(5)]
+    close(agent.quantiles(features, fractions), torch.cat(rows), "a reshape mixes up the rows")
+
+
+@scripts(*VALUE)
+def test_the_agents_methods_agree_and_repeat(script):
+    spec = Spec(obs_shape=(6,), num_actions=3, first_action=-1)
+    agent, obs = make_agent(script, spec, noisy=True)[0].eval(), random_obs(spec)
+    values = agent.q_values(obs)
+    script.resample_noise(agent)
+    close(agent.q_values(obs), values, "evaluation draws noise or fractions", 0)
+    close(agent.act(obs), values.argmax(1) - 1, "Discrete's start is ignored")
+    if script.Args.algo in DISTRIBUTIONAL:
+        returns, probabilities = agent.distribution(obs)
+        close(probabilities.sum(2), torch.ones(5, 3), "probabilities don't sum to 1")
+        close((returns * probabilities).sum(2), values, "Q is not the distribution's mean")
+
+
+@scripts(*VALUE)
+def test_noise_starts_at_the_papers_size(script):
+    layer = script.NoisyLinear(100, 7)
+    close(layer.weight_sigma, torch.full((7, 100), 0.05), "σ is not 0.5 / √inputs")
+    close(layer.bias_sigma, torch.full((7,), 0.05), "σ is not 0.5 / √inputs")
+
+
+@scripts(*VALUE)
+def test_noise_is_drawn_once_for_each_update_and_network(script):
+    agent, args = make_agent(script, noisy=True, learning_rate=0.0)
+    target, draws = copy.deepcopy(agent), []
+    optimizers = script.make_optimizers(agent, args)
+    for network in (agent, target):
+        layer = network.head.advantage.output
+        layer.register_forward_hook(lambda layer, *_: draws.append(tuple(layer.noise.tolist())))
+    for _ in range(2):
+        script.update(agent, target, optimizers, random_batch(VECTORS), args)
+    assert len(set(draws)) == 4, "Likely mistake: noise is stale, shared, or redrawn mid-update"
+
+
+@scripts(*VALUE)
+def test_noise_replaces_epsilon_after_the_warm_up(script):
+    agent, args = make_agent(script, noisy=True, learning_starts=10)
+    assert [script.epsilon_at(step, args) for step in (9, 10)] == [1, 0]
+    obs = random_obs(VECTORS, 1)
+    chosen = {int(script.explore(agent, obs, 0.0, args)) for _ in range(100)}
+    assert len(chosen) > 1, "Likely mistake: acting never redraws the noise"
+
+
+@scripts(*VALUE)
+def test_each_env_explores_apart(script):
+    agent, args = rigged(script, [[[9], [0], [0]]] * 2)
+    actions = script.explore(agent, torch.eye(2)[[0] * 6000], 0.3, args)
+    close(actions.bincount() / 6000, [0.8, 0.1, 0.1], "one ε draw serves every env", 0.02)
+
+
+@scripts(*VALUE, "ddpg")
+@pytest.mark.parametrize("tau", [0.25, 1.0])
+def test_the_target_moves_by_tau(script, tau):
+    target, agent = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(target.weight), nn.init.constant_(agent.weight, 8)
+    script.move_target(target, agent, tau)
+    close(target.weight, [[8 * tau]], "τ and 1 - τ are swapped")
+
+
+@scripts(*ALL)
+@pytest.mark.parametrize("name, share", [("constant", 1), ("linear", 0.75), ("cosine", 0.853553)])
+def test_learning_rates_follow_their_schedule(script, name, share):
+    spec = BOX_VECTORS if script.Args.algo == "ddpg" else VECTORS
+    agent, args = make_agent(script, spec, lr_schedule=name)
+    optimizers = script.make_optimizers(agent, args)
+    for progress in (0.1, 0.25):
+        script.anneal(optimizers, progress, args)
+    for each in optimizers.values():
+        close(each.param_groups[0]["lr"] / each.defaults["lr"], share, "the decay compounds")
+
+
+@scripts(*VALUE)
+@pytest.mark.parametrize("spec", [VECTORS, PIXELS], ids=["vectors", "pixels"])
+def test_every_mix_of_flags_takes_a_finite_update(script, spec):
+    names = [n for n in ("double", "dueling", "noisy", "munchausen") if hasattr(script.Args, n)]
+    for switches in itertools.product([False, True], repeat=len(names)):
+        flags = dict(zip(names, switches, strict=True))
+        if flags.get("double") and flags.get("munchausen"):
+            continue
+        agent, args = make_agent(script, spec, hidden_size=16, **flags)
+        target, optimizers = copy.deepcopy(agent), script.make_optimizers(agent, args)
+        priorities, _ = script.update(agent, target, optimizers, random_batch(spec), args)
+        assert priorities.isfinite().all(), flags
+        assert all(weight.isfinite().all() for weight in agent.parameters()), flags
+        assert not same_weights(agent.state_dict(), target.state_dict()), flags

@@ -1,0 +1,123 @@
+"""Envs whose right answers are known. Their ids are `toy_envs:NAME-v0`."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+
+
+def one_hot(index, size):
+    return np.eye(size, dtype=np.float32)[index]
+
+
+class Counter(gym.Env):
+    """Shows 0, 1, 2, ... in one reused array, and pays 1 a step until `length`."""
+
+    observation_space = Box(0, 1e6, (1,))
+
+    def __init__(self, length=2, terminal=False, box=False, start=0, poison=None, at=0, note=""):
+        self.length, self.terminal, self.poison, self.at = length, terminal, poison, at
+        self.action_space = Discrete(3, start=start)
+        if box:
+            self.action_space = Box(np.float32([0, -1]), np.float32([10, 3]))
+        self.obs, self.actions = np.zeros(1, np.float32), []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs[0] = 0
+        return self.obs, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), f"the env was given {action}"
+        self.actions.append(action)
+        self.obs[0] += 1
+        over, count = bool(self.obs[0] == self.length), int(self.obs[0])
+        poison = self.poison if len(self.actions) > self.at else None
+        obs = self.obs * np.nan if poison == "observation" else self.obs
+        reward = np.inf if poison == "reward" else 1.0
+        return obs, reward, over and self.terminal, over and not self.terminal, {"count": count}
+
+
+class Chain(gym.Env):
+    """Three states. Action 0 quits for QUIT[state]; action 1 moves on, and from the last pays 2."""
+
+    QUIT = (1.0, 0.0, -1.0)
+    observation_space, action_space = Box(0, 1, (3,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(3))
+        return one_hot(self.state, 3), {}
+
+    def step(self, action):
+        if action == 0 or self.state == 2:
+            return one_hot(0, 3), 2.0 if action else self.QUIT[self.state], True, False, {}
+        self.state += 1
+        return one_hot(self.state, 3), 0.0, False, False, {}
+
+
+class Bandit(gym.Env):
+    """After `delay` empty steps, the arm pulled pays one of its listed rewards at random."""
+
+    observation_space = Box(0, 1, (2,))
+
+    def __init__(self, arms, delay=0):
+        self.arms, self.delay, self.action_space = arms, delay, Discrete(len(arms))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.waiting = self.delay
+        return one_hot(self.waiting, 2), {}
+
+    def step(self, action):
+        if self.waiting:
+            self.waiting = 0
+            return one_hot(0, 2), 0.0, False, False, {}
+        rewards = self.arms[action]
+        return one_hot(0, 2), rewards[self.np_random.integers(len(rewards))], True, False, {}
+
+
+class Aim(gym.Env):
+    """One step, which pays most for the action [7, 0]."""
+
+    observation_space = Box(0, 1, (2,))
+    action_space = Box(np.float32([0, -1]), np.float32([10, 3]))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return one_hot(0, 2), {}
+
+    def step(self, action):
+        return one_hot(0, 2), -float(np.square((action - [7, 0]) / [5, 2]).sum()), True, False, {}
+
+
+class Random(gym.Env):
+    """Five-step episodes of random observations from the space that `kind` names."""
+
+    def __init__(self, kind="tuple", shape=(), actions="discrete"):
+        self.observation_space = {
+            "image": lambda: Box(0, 255, tuple(shape), np.uint8),
+            "float image": lambda: Box(0, 1, tuple(shape)),
+            "discrete": lambda: Discrete(4, start=2),
+            "tuple": lambda: Tuple([Discrete(3), Box(-1, 1, (2,))]),
+            "dict": lambda: Dict(a=Discrete(2), b=Box(-1, 1, (2, 2), np.float64)),
+        }[kind]()
+        self.action_space = {
+            "discrete": Discrete(2),
+            "box": Box(-1, 1, (2, 1)),
+            "unbounded": Box(-np.inf, np.inf, (2,)),
+            "binary": MultiBinary(2),
+        }[actions]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.observation_space.sample(), self.np_random.random(), self.steps == 5, False, {}
+
+
+for env in (Counter, Chain, Bandit, Aim, Random):
+    gym.register(f"{env.__name__}-v0", env)

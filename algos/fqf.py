@@ -69,6 +69,7 @@ class Args(RunArgs):
     num_quantiles: Count = PRESET  # N, fractions proposed for each state
     fraction_learning_rate: NonNegative = PRESET  # RMSprop's, for the fraction network
     fraction_ent_coef: NonNegative = PRESET  # the bonus that keeps the fractions apart
+    num_cosines: Count = PRESET  # in the embedding of τ; fewer make the quantile function smoother
     kappa: NonNegative = 1.0  # κ: errors smaller than this are squared; 0 is the pure quantile loss
     munchausen: bool = False  # the targets of mdqn.py, for quantiles (Vieillard et al. 2020)
     munchausen_temperature: Positive = 0.03  # τ of the softmax policy π = softmax(Q / τ)
@@ -107,6 +108,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_epsilon": 0.0,
         "eval_every": 25_000,
         "num_quantiles": 8,
+        "num_cosines": 4,
         "fraction_learning_rate": 1e-4,
         "fraction_ent_coef": 0.01,
     },
@@ -132,6 +134,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_epsilon": 1e-3,
         "eval_every": 150_000,
         "num_quantiles": 8,
+        "num_cosines": 64,
         "fraction_learning_rate": 1e-6,
         "fraction_ent_coef": 0.01,
     },
@@ -158,6 +161,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_epsilon": 1e-3,
         "eval_every": 250_000,
         "num_quantiles": 32,
+        "num_cosines": 64,
         "fraction_learning_rate": 2.5e-9,
         "fraction_ent_coef": 0.0,
     },
@@ -183,6 +187,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_epsilon": 1e-3,
         "eval_every": 500_000,
         "num_quantiles": 32,
+        "num_cosines": 64,
         "fraction_learning_rate": 2.5e-8,
         "fraction_ent_coef": 1e-3,
     },
@@ -317,12 +322,12 @@ def make_fractions(logits: Tensor) -> Fractions:
 
 
 class Embedding(nn.Module):
-    """φ(τ) = ReLU(W cos(π i τ)), i from 0 to 63: [batch, fractions] to [batch, fractions, size]."""
+    """φ(τ) = ReLU(W cos(π i τ)), for i = 0, 1, ...: [batch, fractions] to [batch, fractions, size]."""
 
     def __init__(self, size: int, args: Args) -> None:
         super().__init__()
-        self.frequencies = nn.Buffer(math.pi * torch.arange(64))
-        self.linear = nn.Linear(64, size)
+        self.frequencies = nn.Buffer(math.pi * torch.arange(args.num_cosines))
+        self.linear = nn.Linear(args.num_cosines, size)
         self.bfloat16 = args.precision == "bfloat16"
 
     def forward(self, fractions: Tensor) -> Tensor:

@@ -68,6 +68,7 @@ class Args(RunArgs):
     num_quantiles: Count = PRESET  # N and N', fractions drawn for each step in an update
     num_policy_quantiles: Count = PRESET  # K, fractions that the policy averages over
     cvar: Share = 1.0  # η: act on the mean of this worst share of returns; 1 is risk-neutral
+    num_cosines: Count = PRESET  # in the embedding of τ; fewer make the quantile function smoother
     kappa: NonNegative = 1.0  # κ: errors smaller than this are squared; 0 is the pure quantile loss
     munchausen: bool = False  # the targets of mdqn.py, for quantiles (Vieillard et al. 2020)
     munchausen_temperature: Positive = 0.03  # τ of the softmax policy π = softmax(Q / τ)
@@ -108,6 +109,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_epsilon": 0.0,
         "eval_every": 25_000,
         "num_quantiles": 8,
+        "num_cosines": 4,
         "num_policy_quantiles": 8,
     },
     "pixels": {
@@ -132,6 +134,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_epsilon": 1e-3,
         "eval_every": 150_000,
         "num_quantiles": 8,
+        "num_cosines": 64,
         "num_policy_quantiles": 8,
     },
     "paper": {
@@ -157,6 +160,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_epsilon": 1e-3,
         "eval_every": 250_000,
         "num_quantiles": 64,
+        "num_cosines": 64,
         "num_policy_quantiles": 32,
     },
     "large": {  # for a GPU
@@ -181,6 +185,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_epsilon": 1e-3,
         "eval_every": 500_000,
         "num_quantiles": 32,
+        "num_cosines": 64,
         "num_policy_quantiles": 32,
     },
 }
@@ -303,12 +308,12 @@ def even_fractions(count: int) -> Tensor:
 
 
 class Embedding(nn.Module):
-    """φ(τ) = ReLU(W cos(π i τ)), i from 0 to 63: [batch, fractions] to [batch, fractions, size]."""
+    """φ(τ) = ReLU(W cos(π i τ)), for i = 0, 1, ...: [batch, fractions] to [batch, fractions, size]."""
 
     def __init__(self, size: int, args: Args) -> None:
         super().__init__()
-        self.frequencies = nn.Buffer(math.pi * torch.arange(64))
-        self.linear = nn.Linear(64, size)
+        self.frequencies = nn.Buffer(math.pi * torch.arange(args.num_cosines))
+        self.linear = nn.Linear(args.num_cosines, size)
         self.bfloat16 = args.precision == "bfloat16"
 
     def forward(self, fractions: Tensor) -> Tensor:

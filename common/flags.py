@@ -221,6 +221,8 @@ def _parse(cls: type[_ArgsT], presets: _Presets, argv: list[str]) -> _ArgsT:
             listed = ", ".join(f"{key}: {value}" for key, value in values.items())
             hint = f"({listed})" if entry.default is PRESET else f"({listed}; else {entry.default})"
             default = field(default=next(iter(values.values())))
+        elif entry.default is PRESET and entry.type is bool:
+            default = field(default=False)
         options = tyro.conf.arg(help=comments.get(name), help_behavior_hint=hint)
         shown.append((name, Annotated[entry.type, options], default))
     form = dataclasses.make_dataclass("Flags", shown, bases=(cls,), kw_only=True)

@@ -187,7 +187,7 @@ class Torso(nn.Module):
 
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.network, self.bfloat16 = args.network, args.precision == "bfloat16"
+        self.network, self.low_precision = args.network, args.precision == "bfloat16"
         self.layers = nn.Sequential()
         self.size = spec.obs_shape[0]
         if spec.pixels:
@@ -215,11 +215,11 @@ class Torso(nn.Module):
     def watch(self, obs: Tensor) -> None:
         """Learn the background. The small network subtracts it, so that what moves stands out."""
         if self.network == "small":
-            self.watched += 1
+            self.watched.add_(1)
             self.offset.lerp_(mean_over_processes(obs.float().mean(0)) / -64, 1 / self.watched)
 
     def forward(self, obs: Tensor) -> Tensor:
-        bfloat16 = self.bfloat16 and self.training
+        bfloat16 = self.low_precision and self.training
         if self.network != "mlp":
             offset = self.offset.bfloat16() if bfloat16 else self.offset
             obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)
@@ -264,10 +264,10 @@ class Stream(nn.Module):
         linear = NoisyLinear if args.noisy else nn.Linear
         self.hidden = linear(inputs, args.hidden_size)
         self.output = linear(args.hidden_size, outputs)
-        self.bfloat16 = args.precision == "bfloat16"
+        self.low_precision = args.precision == "bfloat16"
 
     def forward(self, features: Tensor) -> Tensor:
-        with autocast(features, enabled=self.bfloat16 and self.training):
+        with autocast(features, enabled=self.low_precision and self.training):
             hidden = self.hidden(features).relu_()
         return self.output(hidden.float())
 

@@ -139,7 +139,7 @@ class Torso(nn.Module):
 
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.network, self.bfloat16 = args.network, args.precision == "bfloat16"
+        self.network, self.low_precision = args.network, args.precision == "bfloat16"
         self.layers = nn.Sequential()
         self.size = spec.obs_shape[0]
         if spec.pixels:
@@ -167,11 +167,11 @@ class Torso(nn.Module):
     def watch(self, obs: Tensor) -> None:
         """Learn the background. The small network subtracts it, so that what moves stands out."""
         if self.network == "small":
-            self.watched += 1
+            self.watched.add_(1)
             self.offset.lerp_(mean_over_processes(obs.float().mean(0)) / -64, 1 / self.watched)
 
     def forward(self, obs: Tensor) -> Tensor:
-        bfloat16 = self.bfloat16 and self.training
+        bfloat16 = self.low_precision and self.training
         if self.network != "mlp":
             offset = self.offset.bfloat16() if bfloat16 else self.offset
             obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)

@@ -199,7 +199,7 @@ class Torso(nn.Module):
 
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.network, self.bfloat16 = args.network, args.precision == "bfloat16"
+        self.network, self.low_precision = args.network, args.precision == "bfloat16"
         self.layers = nn.Sequential()
         self.size = spec.obs_shape[0]
         if spec.pixels:
@@ -227,11 +227,11 @@ class Torso(nn.Module):
     def watch(self, obs: Tensor) -> None:
         """Learn the background. The small network subtracts it, so that what moves stands out."""
         if self.network == "small":
-            self.watched += 1
+            self.watched.add_(1)
             self.offset.lerp_(mean_over_processes(obs.float().mean(0)) / -64, 1 / self.watched)
 
     def forward(self, obs: Tensor) -> Tensor:
-        bfloat16 = self.bfloat16 and self.training
+        bfloat16 = self.low_precision and self.training
         if self.network != "mlp":
             offset = self.offset.bfloat16() if bfloat16 else self.offset
             obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)
@@ -276,10 +276,10 @@ class Stream(nn.Module):
         linear = NoisyLinear if args.noisy else nn.Linear
         self.hidden = linear(inputs, args.hidden_size)
         self.output = linear(args.hidden_size, outputs)
-        self.bfloat16 = args.precision == "bfloat16"
+        self.low_precision = args.precision == "bfloat16"
 
     def forward(self, features: Tensor) -> Tensor:
-        with autocast(features, enabled=self.bfloat16 and self.training):
+        with autocast(features, enabled=self.low_precision and self.training):
             hidden = self.hidden(features).relu_()
         return self.output(hidden.float())
 
@@ -322,17 +322,17 @@ def make_fractions(logits: Tensor) -> Fractions:
 
 
 class Embedding(nn.Module):
-    """φ(τ) = ReLU(W cos(π i τ)), for i = 0, 1, ...: [batch, fractions] to [batch, fractions, size]."""
+    """φ(τ) = ReLU(W cos(π i τ)), i from 0: [batch, fractions] to [batch, fractions, size]."""
 
     def __init__(self, size: int, args: Args) -> None:
         super().__init__()
         self.frequencies = nn.Buffer(math.pi * torch.arange(args.num_cosines))
         self.linear = nn.Linear(args.num_cosines, size)
-        self.bfloat16 = args.precision == "bfloat16"
+        self.low_precision = args.precision == "bfloat16"
 
     def forward(self, fractions: Tensor) -> Tensor:
         cosines = (fractions[:, :, None] * self.frequencies).cos()
-        with autocast(cosines, enabled=self.bfloat16 and self.training):
+        with autocast(cosines, enabled=self.low_precision and self.training):
             return self.linear(cosines).relu_()
 
 

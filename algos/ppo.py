@@ -181,7 +181,7 @@ class Moments(nn.Module):
     def update(self, batch: Tensor) -> None:
         mean = mean_over_processes(batch.mean(0))
         variance = mean_over_processes((batch - mean).square().mean(0))
-        self.batches += 1
+        self.batches.add_(1)
         share = 1 / self.batches
         self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
@@ -221,7 +221,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.norm_obs = spec, args.norm_obs
-        self.bfloat16 = args.precision == "bfloat16"
+        self.low_precision = args.precision == "bfloat16"
         self.obs_moments, self.return_moments = Moments(spec.obs_shape), Moments(())
         self.encoder = make_encoder(spec, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
@@ -239,13 +239,13 @@ class Agent(nn.Module):
             return self.obs_moments.standardise(obs) if self.norm_obs else obs
         # Most pixels never change, so their variance is no use as a scale.
         scale = 1 / 64 if self.norm_obs else 1 / 255
-        dtype = torch.bfloat16 if self.bfloat16 and self.training else torch.float32
+        dtype = torch.bfloat16 if self.low_precision and self.training else torch.float32
         return (-scale * self.obs_moments.mean).to(dtype).add(obs, alpha=scale)
 
     def policy_and_values(self, obs: Tensor) -> tuple[Distribution, Tensor]:
         """π(·|s), and V(s) as [batch]. The output layers always run in float32."""
         inputs = self.inputs(obs)
-        with autocast(obs, enabled=self.bfloat16 and self.training):
+        with autocast(obs, enabled=self.low_precision and self.training):
             features = self.encoder(inputs)
             critic_features = self.critic_encoder(inputs) if self.critic_encoder else features
         outputs, values = self.actor(features.float()), self.critic(critic_features.float())[:, 0]

@@ -5,6 +5,7 @@ import sys
 import warnings
 import zlib
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -201,7 +202,7 @@ def _probe(env_id: str, env_kwargs: dict[str, Any]) -> Spec:
     """What kind of env this is, found without the cost of starting an emulator."""
     if _atari_protocol(env_id, env_kwargs):
         return Spec(obs_shape=(4, 84, 84), num_actions=18)
-    with _make_env(env_id, env_kwargs) as env:
+    with closing(_make_env(env_id, env_kwargs)) as env:
         return _describe(env.observation_space, env.action_space)
 
 

@@ -216,7 +216,7 @@ def _parse(cls: type[_ArgsT], presets: _Presets, argv: list[str]) -> _ArgsT:
     shown, comments = [], _comments(cls)
     for entry in dataclasses.fields(cls):
         name, hint = entry.name, None
-        default = field(default=entry.default, default_factory=entry.default_factory)  # type: ignore[call-overload]
+        default = field(default=entry.default, default_factory=entry.default_factory)
         if values := {key: preset[name] for key, preset in presets.items() if name in preset}:
             listed = ", ".join(f"{key}: {value}" for key, value in values.items())
             hint = f"({listed})" if entry.default is PRESET else f"({listed}; else {entry.default})"

@@ -145,7 +145,7 @@ class Replay:
             indices=slots,
         )
         if self._store != self._device:
-            batch = Batch(*(_to_device(field, self._device) for field in batch[:-1]), slots)
+            batch = Batch._make([*(_to_device(part, self._device) for part in batch[:-1]), slots])
         return batch
 
     def update_priorities(self, indices: Tensor, priorities: Tensor) -> None:

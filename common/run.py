@@ -70,6 +70,12 @@ class Run(Generic[_ArgsT]):
     Nothing is written before `start`, so a refused run leaves no folder.
     """
 
+    args: _ArgsT  # with the preset, or the saved run's flags, filled in
+    device: torch.device
+    envs: Envs
+    folder: Path  # from `start` on
+    _saved: dict[str, Any]
+
     def __init__(
         self, args: _ArgsT, presets: _Presets, *, actions: Literal["discrete", "bounded", "any"]
     ) -> None:
@@ -198,7 +204,7 @@ class Run(Generic[_ArgsT]):
 
     def _set_up(self, args: _ArgsT, presets: _Presets, actions: str) -> None:
         resume, algo = args.resume, args.algo
-        self._saved: dict[str, Any] = _deal(lambda: _resumed(resume, algo)) if resume else {}
+        self._saved = _deal(lambda: _resumed(resume, algo)) if resume else {}
         config = self._saved.get("config", {})
         if self._saved:
             args = _apply_saved(args, config["args"] | config["requested"], presets)

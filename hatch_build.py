@@ -1,0 +1,40 @@
+"""Build step: gather algos/, common/ and tools/ into one package, `plainrl`.
+
+In a checkout the scripts import `common` through one `sys.path` line. The wheel's copies import
+`plainrl.common` instead, so that a program with a `common` of its own can use them.
+"""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+FOLDERS = ("algos", "common", "tools")
+
+
+def for_the_wheel(source: str) -> str:
+    source = re.sub(r"^sys\.path\.insert\(.*\n\n?", "", source, flags=re.M)
+    return re.sub(rf"^( *from )({'|'.join(FOLDERS)})\b", r"\1plainrl.\2", source, flags=re.M)
+
+
+class GatherPackage(BuildHookInterface[Any]):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self.scratch = tempfile.TemporaryDirectory()
+        root, package = Path(self.root), Path(self.scratch.name)
+        if version == "editable":
+            (package / "__init__.py").write_text(f"__path__ = [{ascii(str(root))}]\n")
+            build_data["force_include_editable"][str(package)] = "plainrl"
+            return
+        (package / "__init__.py").touch()
+        for folder in FOLDERS:
+            (package / folder).mkdir()
+            (package / folder / "__init__.py").touch()
+            for file in [*(root / folder).glob("*.py"), *(root / folder).glob("*.csv")]:
+                text = for_the_wheel(file.read_text(encoding="utf-8"))
+                (package / folder / file.name).write_text(text, encoding="utf-8")
+        build_data["force_include"][str(package)] = "plainrl"
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.scratch.cleanup()

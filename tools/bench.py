@@ -1,0 +1,205 @@
+"""Time plainrl beside its peers on matched work, taking turns, in steady state.
+
+    python tools/bench.py
+    python tools/bench.py --cases dqn ppo-cartpole scaling --seconds 10
+
+Besides the matched cases there are four more. `headline` sets the README's command beside
+Tianshou's FQF example, `together` starts it twice at once, `scaling` runs Atari PPO as one and two
+one-core processes, and `replay` times the buffer at two sizes. Use a quiet machine.
+"""
+
+import importlib.util
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+
+from common.device import _cores, _has_bfloat16, _pick_device, _tune_process
+from common.envs import Step
+from common.errors import UserError, _missing_extra, _plain_errors
+from common.flags import _cli
+from common.folder import _hardware_name
+from common.replay import Replay
+from common.spaces import Spec
+from tools.bench_cases import CASES, TIANSHOU_EXAMPLE, WARM_UP, our_args
+from tools.bench_workers import PARTS, Turn, Worker, ours, peer
+
+import numpy as np
+import torch
+
+OTHER_CASES = ("headline", "together", "scaling", "replay")
+HEADLINE = {"env_id": "Pong", "n_step": 3, "per": True, "learning_starts": WARM_UP}
+
+
+@dataclass
+class Options:
+    cases: list[str] = field(default_factory=lambda: [*CASES, *OTHER_CASES])
+    seconds: float = 5.0  # the least that a turn lasts
+    turns: int = 3  # for each side, after one at each thread count
+    peers: bool = True  # time Stable-Baselines3 and Tianshou too
+    compile: bool = False  # add a row for plainrl with --compile
+    device: str = "auto"
+
+
+class Bench:
+    """One case's processes. A side is a list of workers that take their turns together."""
+
+    def __init__(self, options: Options, stack: ExitStack) -> None:
+        self.options, self.stack, self.device = options, stack, _pick_device(options.device)
+        self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.workers: list[Worker] = []
+
+    def start(self, target: Callable[..., None], *args: Any) -> Worker:
+        worker = Worker(str(self.scratch / f"{len(self.workers)}.log"), target, *args)
+        self.workers.append(self.stack.enter_context(closing(worker)))
+        return worker
+
+    def ours(self, algo: str, args: dict[str, Any], group: Any = None) -> Worker:
+        folder = self.scratch / str(len(self.workers))
+        args = {"device": str(self.device), "run_dir": str(folder), **args}
+        return self.start(ours, algo, args, group)
+
+    def turn(self, side: list[Worker], threads: int, seconds: float) -> Turn:
+        for worker in side:
+            worker.begin(threads, seconds)
+        return min(worker.finish() for worker in side)
+
+    def compare(self, name: str, sides: dict[str, list[Worker]], threads: int = 0) -> None:
+        """Print a row for each side. The ratio is to the fastest that isn't plainrl's."""
+        for worker in self.workers:
+            worker.finish()
+        counts = {threads} if threads else {1, min(_cores(), 4), _cores()}
+        best, seconds = {}, self.options.seconds
+        for label, side in sides.items():
+            rates = {count: self.turn(side, count, seconds / 2).rate for count in sorted(counts)}
+            best[label] = max(rates, key=rates.__getitem__)
+        turns: dict[str, list[Turn]] = {label: [] for label in sides}
+        for _ in range(self.options.turns):
+            for label, side in sides.items():
+                turns[label].append(self.turn(side, best[label], seconds))
+        speeds = {label: median(turn.rate for turn in turns[label]) for label in sides}
+        base = max((x for label, x in speeds.items() if "plainrl" not in label), default=0)
+        for label, results in turns.items():
+            spread = f"{min(results).rate:,.0f} to {max(results).rate:,.0f}"
+            ratio = f"{speeds[label] / base:.2f}" if base else ""
+            shares = [
+                f"{median(turn.shares.get(part, 0) for turn in results):.0%}" for part in PARTS
+            ]
+            speed, memory = f"{speeds[label]:,.0f} ({spread})", f"{results[-1].gigabytes:.1f}"
+            where = " / ".join(shares) if results[0].shares else ""
+            row(name, label, best[label], speed, ratio, memory, where)
+
+    def matched(self, name: str) -> None:
+        case, sides = CASES[name], {}
+        for precision in ["float32", "bfloat16"][: 1 + (case.atari and _has_bfloat16(self.device))]:
+            args = our_args(case) | {"precision": precision}
+            sides[f"plainrl {precision}"] = [self.ours(case.algo, args)]
+            if self.options.compile:
+                compiled = self.ours(case.algo, args | {"compile": True})
+                sides[f"plainrl {precision} compiled"] = [compiled]
+        for library in case.peers if self.options.peers else ():
+            sides[f"{library} float32"] = [self.start(peer, library, case, str(self.device))]
+        self.compare(name, sides)
+
+    def headline(self) -> None:
+        sides = {"plainrl": [self.ours("fqf", HEADLINE)]}
+        if self.options.compile:
+            sides["plainrl compiled"] = [self.ours("fqf", HEADLINE | {"compile": True})]
+        if self.options.peers:
+            example = self.start(peer, "tianshou", TIANSHOU_EXAMPLE, str(self.device))
+            sides["tianshou's FQF example"] = [example]
+        self.compare("headline", sides)
+
+    def together(self) -> None:
+        pair = [self.ours("fqf", HEADLINE) for _ in range(2)]
+        sides = {"alone": pair[:1], "plainrl, the slower of two": pair}
+        self.compare("together", sides, threads=min(_cores(), 8))
+
+    def scaling(self) -> None:
+        if _cores() < 2:
+            raise UserError("the scaling case needs two cores: leave it out")
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0, 1]
+        args, sides = {"env_id": "Pong", "threads": 1, "device": "cpu"}, {}
+        for label, count in (("one process", 1), ("plainrl, two processes", 2)):
+            meeting = (self.scratch / f"meeting{count}").as_uri()
+            groups = [(meeting, rank, count, cores[rank]) for rank in range(count)]
+            sides[label] = [self.ours("ppo", args, group) for group in groups]
+        self.compare("scaling", sides, threads=1)
+
+
+def filled_replay(capacity: int, device: torch.device) -> Replay:
+    envs, spec = 1000, Spec(obs_shape=(4, 84, 84), num_actions=6, stack=4)
+    replay = Replay(
+        spec, capacity=capacity, num_envs=envs, gamma=0.99, n_step=3, alpha=0.5, device=device
+    )
+    obs = torch.randint(256, (envs, *spec.obs_shape), dtype=torch.uint8, device=device)
+    zeros, no = np.zeros(envs, np.float32), np.zeros(envs, bool)
+    step = Step(obs=obs, next_obs=obs, reward=zeros, terminal=no, done=no,
+                episode_return=zeros, episode_length=zeros, info={})  # fmt: skip
+    for _ in range(capacity // envs):
+        replay.add(obs, torch.zeros(envs, dtype=torch.long, device=device), step)
+    return replay
+
+
+def time_replay(device: torch.device) -> None:
+    _tune_process(device, 1)
+    replays = {capacity: filled_replay(capacity, device) for capacity in (100_000, 1_000_000)}
+    times: dict[int, list[float]] = {capacity: [] for capacity in replays}
+    for _ in range(10):
+        for capacity, replay in replays.items():
+            began = time.perf_counter()
+            for _ in range(100):
+                batch = replay.sample(64)
+                replay.update_priorities(batch.indices, torch.rand(64, device=device))
+            batch.weights.cpu()  # waits for the device
+            times[capacity].append((time.perf_counter() - began) * 10)
+    print("\nReplay: drawing 64 Atari steps and updating their priorities, on one thread.")
+    for capacity, replay in replays.items():
+        size = sum(table.nbytes for table in replay._tables().values()) / 1e9
+        print(f"- {capacity:,} steps: {median(times[capacity]):.2f} ms, {size:.2f} GB")
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def main(argv: list[str]) -> None:
+    options = _cli(Options, argv, __doc__)
+    if unknown := set(options.cases).difference(CASES, OTHER_CASES):
+        raise UserError(f"no case {min(unknown)}: choose from {', '.join([*CASES, *OTHER_CASES])}")
+    if not (options.seconds > 0 and options.turns > 0):
+        raise UserError("--seconds and --turns must be above 0")
+    needs_peers = options.peers and {*CASES, "headline"}.intersection(options.cases)
+    if needs_peers and not all(map(importlib.util.find_spec, ("sb3_contrib", "tianshou", "cv2"))):
+        packages = "sb3-contrib tianshou envpool opencv-python-headless, or use --no-peers"
+        raise _missing_extra("timing the peers", "bench", packages)
+    device = _pick_device(options.device)
+    print(f"{_hardware_name(device)}, {_cores()} cores, torch {torch.__version__}.", end=" ")
+    print("Peers run as their own docs set them up, in float32.")
+    if not _has_bfloat16(device):
+        print("This device has no native bfloat16, so there are no rows for it.")
+    print()
+    row("case", "side", "threads", "steps/s (range)", "ratio", "peak GB", " / ".join(PARTS))
+    row(*["---"] * 7)
+    for name in (name for name in options.cases if name != "replay"):
+        with ExitStack() as stack:
+            bench = Bench(options, stack)
+            if name in CASES:
+                bench.matched(name)
+            else:
+                getattr(bench, name)()
+    if "replay" in options.cases:
+        time_replay(device)
+
+
+if __name__ == "__main__":
+    with _plain_errors():
+        main(sys.argv[1:])

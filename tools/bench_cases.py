@@ -1,0 +1,63 @@
+"""The work that the benchmark gives to every library, and plainrl's flags for it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Case:
+    algo: str
+    env: str
+    peers: tuple[str, ...]
+    envs: int = 16
+    hidden: int = 512  # the Nature network's last layer, or each layer of an MLP
+    batch: int = 32  # for ppo, a minibatch
+    steps_per_update: int = 4  # with a replay
+    rollout: int = 0  # steps of each env, for ppo and a2c
+    epochs: int = 1
+    quantiles: int = 0
+    n_step: int = 1
+
+    @property
+    def atari(self) -> bool:
+        return self.env == "Pong"
+
+
+BUFFER, WARM_UP, TARGET_EVERY, EPSILON = 20_000, 320, 2000, 0.05  # all but the last in steps
+BOTH = ("sb3", "tianshou")
+CASES = {
+    "dqn": Case("dqn", "Pong", BOTH),
+    "c51": Case("c51", "Pong", ("tianshou",)),
+    "qr_dqn": Case("qr_dqn", "Pong", BOTH, quantiles=200),
+    "iqn": Case("iqn", "Pong", ("tianshou",), quantiles=32),
+    "fqf": Case("fqf", "Pong", ("tianshou",), quantiles=32),
+    "ppo": Case("ppo", "Pong", BOTH, envs=8, rollout=128, batch=256, epochs=4),
+    "a2c": Case("a2c", "Pong", BOTH, rollout=5, batch=80),
+    "dqn-cartpole": Case("dqn", "CartPole-v1", BOTH, hidden=128, batch=64),
+    "ppo-cartpole": Case(
+        "ppo", "CartPole-v1", BOTH, envs=4, hidden=64, rollout=128, batch=128, epochs=4
+    ),
+    "ddpg-pendulum": Case("ddpg", "Pendulum-v1", BOTH, hidden=128, batch=128, steps_per_update=8),
+}
+# The settings of Tianshou's own FQF example, which its published Pong curve comes from.
+TIANSHOU_EXAMPLE = replace(CASES["fqf"], envs=10, steps_per_update=10, n_step=3)
+
+
+def our_args(case: Case) -> dict[str, Any]:
+    args: dict[str, Any] = {"env_id": case.env, "num_envs": case.envs, "hidden_size": case.hidden}
+    args |= {"network": "nature" if case.atari else "mlp", "learning_rate": 1e-4}
+    if case.rollout:
+        args |= {"num_steps": case.rollout, "norm_obs": False, "norm_reward": False}
+        if case.algo == "ppo":
+            minibatches = case.envs * case.rollout // case.batch
+            args |= {"num_minibatches": minibatches, "update_epochs": case.epochs}
+        return args
+    args |= {"batch_size": case.batch, "train_frequency": case.steps_per_update}
+    args |= {"buffer_size": BUFFER, "learning_starts": WARM_UP, "n_step": case.n_step}
+    if case.algo != "ddpg":
+        args |= {"target_network_frequency": TARGET_EVERY, "end_e": EPSILON, "exploration_steps": 1}
+    if case.quantiles:
+        args["num_quantiles"] = case.quantiles
+    if case.algo == "iqn":
+        args["num_policy_quantiles"] = case.quantiles
+    return args

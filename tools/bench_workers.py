@@ -1,0 +1,131 @@
+"""Training loops in processes of their own, which run only when the benchmark gives them a turn."""
+
+import multiprocessing
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from common.envs import Envs
+from common.errors import RunError
+from common.replay import Replay
+from common.run import Run
+from tools import bench_peers
+from tools.bench_cases import WARM_UP, Case
+from tools.scripts import import_script
+
+import torch
+
+PARTS = ("emulator", "acting", "replay", "update")
+
+
+class Turn(NamedTuple):
+    rate: float  # steps a second
+    gigabytes: float  # the process's peak memory
+    shares: dict[str, float]  # of the time, for plainrl
+
+
+class Turns:
+    """The worker's side: `tick` goes in the training loop, and blocks between turns."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self.pipe, self.length, self.began, self.first_step = pipe, 0.0, 0.0, 0
+        self.spent: Counter[str] = Counter()  # nanoseconds
+
+    def tick(self, step: int) -> None:
+        if step < WARM_UP + 32 or time.perf_counter() - self.began < self.length:
+            return
+        import resource
+
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - self.began
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        gigabytes = peak / 1e9 * (1 if sys.platform == "darwin" else 1024)
+        shares = {part: spent / 1e9 / seconds for part, spent in self.spent.items()}
+        self.pipe.send(Turn((step - self.first_step) / seconds, gigabytes, shares))
+        threads, self.length = self.pipe.recv()
+        torch.set_num_threads(threads)
+        self.spent.clear()
+        self.began, self.first_step = time.perf_counter(), step
+
+    def time(self, owner: Any, name: str, part: str, inside: str = "") -> None:
+        """Charge the calls of `owner.name` to `part`, and not to the part they are `inside`."""
+        function = getattr(owner, name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            began = time.perf_counter_ns()
+            result = function(*args, **kwargs)
+            self.spent[part] += (took := time.perf_counter_ns() - began)
+            self.spent[inside] -= took
+            return result
+
+        setattr(owner, name, timed)
+
+
+def ours(pipe: Connection, algo: str, args: dict[str, Any], group: Any = None) -> None:
+    """The script's own `train`. `group` is a file to meet at, a rank, a count and a core."""
+    turns, script, running = Turns(pipe), import_script(algo), Run.running
+    if group:
+        meeting, rank, count, core = group
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, {core})
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        torch.distributed.init_process_group("gloo", meeting, world_size=count, rank=rank)
+    acting = "collect" if hasattr(script, "collect") else "explore"
+    turns.time(script, acting, "acting")
+    turns.time(script, "update", "update")
+    for name in ("send", "recv"):
+        turns.time(Envs, name, "emulator", inside="acting" if acting == "collect" else "")
+    for name in ("add", "sample", "update_priorities"):
+        turns.time(Replay, name, "replay")
+
+    def ticking(run: Run[Any]) -> bool:
+        turns.tick(run.step)
+        return running(run)
+
+    setattr(Run, "running", ticking)  # noqa: B010
+    script.train(script.Args(**args, total_timesteps=10**12, eval_every=0, checkpoint_minutes=1e6))
+
+
+def peer(pipe: Connection, name: str, case: Case, device: str) -> None:
+    getattr(bench_peers, name)(case, device, Turns(pipe).tick)
+
+
+def quietly(log: str, target: Callable[..., None], *args: Any) -> None:
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    target(*args)
+
+
+class Worker:
+    """The benchmark's side. The first `finish` waits until the worker is warm."""
+
+    def __init__(self, log: str, target: Callable[..., None], *args: Any) -> None:
+        context, self.log = multiprocessing.get_context("spawn"), log
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=quietly, args=(log, target, theirs, *args))
+        self.process.start()
+
+    def begin(self, threads: int, seconds: float) -> None:
+        self.pipe.send((threads, seconds))
+
+    def finish(self) -> Turn:
+        try:
+            turn: Turn = self.pipe.recv()
+        except EOFError:
+            self.process.join(5)
+            with open(self.log, errors="replace") as file:
+                last = ["no message", *file.read().strip().splitlines()][-1]
+            raise RunError(f"a benchmark process failed: {last}") from None
+        return turn
+
+    def close(self) -> None:
+        self.pipe.close()  # which ends a worker that is waiting for its turn
+        self.process.join(5)
+        self.process.kill()
+        self.process.join()

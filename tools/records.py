@@ -1,0 +1,151 @@
+"""Reading run folders back, and grouping them by the flags that differ."""
+
+import csv
+import json
+import math
+import os
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common.checkpoints import _read_config
+from common.errors import UserError, _first_line
+
+import numpy as np
+
+# Flags that don't change what a run learns, and so never part two groups.
+INCIDENTAL = {
+    *("seed", "env_id", "run_dir", "resume", "exp_name", "device", "threads", "compile"),
+    *("buffer_device", "checkpoint_minutes", "eval_every", "eval_episodes", "max_minutes"),
+    *("track", "wandb_project_name", "wandb_entity"),
+}
+
+
+@dataclass
+class Record:
+    folder: Path
+    name: str  # the run's --exp-name, which by default is its script's
+    env: str
+    game: str | None  # the emulator's name for an Atari game
+    seed: int
+    flags: dict[str, str]  # without the incidental ones
+    given: set[str]  # the flags that the user typed
+    metrics: dict[str, np.ndarray]  # rows of step, seconds, value
+    finished: bool
+    scores: list[float]  # the last evaluation's episodes; if unfinished, its mean alone
+    episodes: int
+    steps: int
+    seconds: float
+
+
+def read_metrics(path: Path) -> dict[str, np.ndarray]:
+    text = path.read_text(encoding="utf-8-sig")
+    rows = csv.reader(text[: text.rfind("\n") + 1].splitlines())  # a live run's last line is cut
+    if next(rows, None) != ["step", "seconds", "name", "value"]:
+        raise ValueError("metrics.csv doesn't start with step,seconds,name,value")
+    metrics = defaultdict(list)
+    for row in filter(any, rows):
+        try:
+            step, seconds, name, value = row
+            metrics[name].append([float(step), float(seconds), float(value)])
+        except ValueError:
+            raise ValueError(f"line {rows.line_num} of metrics.csv is not a measurement") from None
+    return {name: np.array(values) for name, values in metrics.items()}
+
+
+def read_record(folder: Path) -> Record:
+    config, metrics = _read_config(folder), read_metrics(folder / "metrics.csv")
+    args, protocol = config["args"] | config["requested"], config["protocol"]
+    env, game = args["env_id"], protocol and protocol["game"]
+    if game:  # one name for all of its spellings
+        env = game.title().replace("_", "")
+        env = f"ALE/{env}-v5" if args["env_id"].startswith("ALE/") else env
+    args["processes"] = config["processes"]
+
+    if finished := (folder / "result.json").exists():
+        result = json.loads((folder / "result.json").read_text(encoding="utf-8-sig"))
+        scores, steps, seconds = result["eval_returns"], result["steps"], result["seconds"]
+        episodes = len(scores)
+    else:
+        steps, seconds, _ = max((tuple(rows[-1]) for rows in metrics.values()), default=(0, 0, 0))
+        scores = metrics.get("eval/episodic_return", np.zeros((0, 3)))[-1:, 2].tolist()
+        episodes = len(scores) * args["eval_episodes"]
+    if not all(math.isfinite(score) for score in scores):
+        raise ValueError("a score is not a number")
+    return Record(
+        folder=folder,
+        name=args["exp_name"],
+        env=env,
+        game=game,
+        seed=args["seed"],
+        flags={name: flag_text(name, args[name]) for name in args if name not in INCIDENTAL},
+        given=set(config["given"]) | {"processes"},
+        metrics=metrics,
+        finished=finished,
+        scores=scores,
+        episodes=episodes,
+        steps=int(steps),
+        seconds=float(seconds),
+    )
+
+
+def flag_text(name: str, value: Any) -> str:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return name if value else f"no-{name}"
+    return f"{name}={json.dumps(value, sort_keys=True) if isinstance(value, dict) else value}"
+
+
+def find_records(paths: list[Path]) -> list[Record]:
+    """The runs at or below `paths`. A damaged one is named and skipped."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        inside = []
+        for folder, below, files in os.walk(path):
+            if {"config.json", "metrics.csv"}.intersection(files):
+                inside.append(Path(folder))
+                below.clear()
+        for found in sorted(inside) or [path]:
+            folders.setdefault(found.resolve(), found)
+    records = []
+    for found in folders.values():
+        try:
+            records.append(read_record(found))
+        except (UserError, OSError, ValueError, LookupError, TypeError, csv.Error) as error:
+            print(f"warning: skipped {found}: {_first_line(error)}", file=sys.stderr)
+    if not records:
+        raise UserError("found no run to read: give run folders, or a folder that holds some")
+    return records
+
+
+Groups = dict[str, dict[str, list[Record]]]  # by env, then by label
+
+
+def group_records(records: list[Record]) -> Groups:
+    """Runs that differ only in seed go together. A label has the flags that tell groups apart."""
+    values = defaultdict(set)
+    for record in records:
+        for flag, text in record.flags.items():
+            values[flag, record.env, record.name].add(text)
+            # Two scripts' defaults differ in many flags, which their names already stand for.
+            values[flag, record.env, ""].add(text if flag in record.given else "")
+    differing = {flag for (flag, _, _), texts in values.items() if len(texts) > 1}
+    typed = set[str]().union(*(record.given for record in records))
+    # A flag that only followed another, as values follow --preset, is shown only if it must be.
+    groups: Groups = {}
+    for shown in (differing & typed, differing):
+        groups = {}
+        for record in sorted(records, key=lambda record: (record.env, record.name)):
+            words = [text for flag, text in record.flags.items() if flag in shown]
+            label = " ".join([record.name, *words])
+            groups.setdefault(record.env, {}).setdefault(label, []).append(record)
+        lists = [runs for by_label in groups.values() for runs in by_label.values()]
+        if all(run.flags == runs[0].flags for runs in lists for run in runs):
+            break
+    for by_label in groups.values():
+        for label, runs in by_label.items():
+            if len({run.seed for run in runs}) < len(runs):
+                print(f"warning: {label} repeats a seed, which understates noise", file=sys.stderr)
+    return groups

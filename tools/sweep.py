@@ -1,0 +1,184 @@
+"""Train scripts x envs x flag values x seeds, a core to each run, then plot them.
+
+    python tools/sweep.py --algos dqn fqf --env-ids CartPole-v1 --vary n-step=1,3 per=false,true
+
+Flags after `--` go to every run. Started again, a sweep skips finished runs and resumes the rest.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+
+from common.device import _cores
+from common.errors import RunError, UserError, _plain_errors
+from common.flags import _cli
+from common.folder import _safe_name
+from tools import plot
+from tools.scripts import script_path
+
+SET_BY_SWEEP = {"--seed": "--seeds", "--env-id": "--env-ids", "--run-dir": "--out"}
+
+
+@dataclass
+class Options:
+    algos: list[str]  # names or .py files; quote one with flags of its own: "dqn --double"
+    env_ids: list[str] = field(default_factory=lambda: ["CartPole-v1"])
+    seeds: list[int] = field(default_factory=lambda: [1, 2, 3])
+    vary: list[str] = field(default_factory=list)  # FLAG=VALUE,VALUE; a switch is true or false
+    out: Path = Path("runs/sweep")  # holds the runs, their logs, the picture and the table
+    jobs: int | None = None  # runs at a time; by default one for each core
+    dry_run: bool = False  # print the commands that are left to run, one a line
+
+
+class Job(NamedTuple):
+    script: Path
+    flags: list[str]
+    folder: Path
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / "result.json").exists()
+
+    def command(self) -> list[str]:
+        if (self.folder / "checkpoint.pt").exists():
+            return [sys.executable, str(self.script), f"--resume={self.folder}"]
+        return [sys.executable, str(self.script), *self.flags, f"--run-dir={self.folder}"]
+
+
+def choices(entry: str) -> list[str]:
+    """`n-step=1,3` as the flags that it stands for. Commas inside a JSON object don't split."""
+    name, _, rest = entry.partition("=")
+    name, flags = name.strip(" -").replace("_", "-"), []
+    while rest := rest.strip():
+        end = len(rest.split(",")[0])
+        if rest.startswith("{"):
+            with suppress(json.JSONDecodeError):  # the script will say what is wrong with it
+                end = json.JSONDecoder().raw_decode(rest)[1]
+        value, rest = rest[:end].strip(), rest[end:].lstrip().removeprefix(",")
+        switch = {"true": f"--{name}", "false": f"--no-{name}"}
+        flags.append(switch.get(value.lower(), f"--{name}={value}"))
+    if not name or not flags:
+        raise UserError(f"--vary takes FLAG=VALUE,VALUE, such as n-step=1,3, not {entry!r}")
+    return flags
+
+
+def make_jobs(options: Options, shared: list[str]) -> list[Job]:
+    jobs: dict[Path, Job] = {}
+    varied = [choices(entry) for entry in options.vary]
+    # Seeds go outermost, so that a sweep stopped early has tried every setting.
+    for seed, env, algo, values in itertools.product(
+        options.seeds, options.env_ids, options.algos, itertools.product(*varied)
+    ):
+        try:
+            script, *own = [algo] if os.path.isfile(algo) else shlex.split(algo)
+        except ValueError:
+            raise UserError(f"--algos: {algo!r} is not a script followed by flags") from None
+        flags = [*shared, *own, *values]
+        for name in (flag.split("=")[0].replace("_", "-") for flag in flags):
+            if name in SET_BY_SWEEP:
+                raise UserError(f"the sweep sets each run's {name}: use {SET_BY_SWEEP[name]}")
+        # The digest parts runs that the readable words can't, so that none is taken for another.
+        digest = hashlib.sha256(json.dumps([script, env, flags]).encode()).hexdigest()[:8]
+        label = "_".join([Path(script).stem, *(value.lstrip("-") for value in values)])
+        folder = options.out / f"{_safe_name(env)}__{_safe_name(label)}__{seed}__{digest}"
+        flags = [f"--env-id={env}", f"--seed={seed}", "--threads=1", *flags]
+        jobs[folder] = Job(script_path(script), flags, folder)
+    if not jobs:
+        raise UserError("there is nothing to run: give at least one script, env and seed")
+    return list(jobs.values())
+
+
+def launch(job: Job, core: int | None) -> subprocess.Popen[bytes]:
+    if job.folder.exists() and not (job.folder / "checkpoint.pt").exists():
+        aside = job.folder.parent / "no-checkpoint"  # it can't go on, so it starts again
+        aside.mkdir(exist_ok=True)
+        job.folder.rename(aside / f"{job.folder.name}__{time.time_ns()}")
+    with job.log.open("ab") as log:
+        process = subprocess.Popen(job.command(), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    if core is not None:
+        with suppress(OSError):
+            os.sched_setaffinity(process.pid, {core})
+    return process
+
+
+def run_jobs(jobs: list[Job], slots: int) -> list[Job]:
+    """Run them all, `slots` at a time. Returns those that failed."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    waiting, failed, done = jobs[::-1], [], 0
+    running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
+    try:
+        while waiting or running:
+            for slot in range(slots):
+                if slot not in running and waiting:
+                    job = waiting.pop()
+                    running[slot] = job, launch(job, cores[slot] if slots == len(cores) else None)
+            time.sleep(0.1)
+            for slot, (job, process) in list(running.items()):
+                if process.poll() is None:
+                    continue
+                del running[slot]
+                done, outcome = done + 1, "finished"
+                if process.returncode or not job.finished:
+                    failed.append(job)
+                    last = ["", *job.log.read_text(errors="replace").strip().splitlines()][-1]
+                    outcome = f"FAILED with status {process.returncode} ({last})"
+                print(f"[{done}/{len(jobs)}] {job.folder.name} {outcome}", file=sys.stderr)
+    finally:
+        for _, process in running.values():
+            process.terminate()  # each saves its checkpoint
+        for _, process in running.values():
+            process.wait()
+        if running:
+            print("Stopped. The same command goes on from here.", file=sys.stderr)
+    return failed
+
+
+def main(argv: list[str]) -> None:
+    split = argv.index("--") if "--" in argv else len(argv)
+    options = _cli(Options, argv[:split], __doc__)
+    if options.jobs is not None and options.jobs < 1:
+        raise UserError(f"--jobs must be 1 or more, not {options.jobs}")
+    jobs = make_jobs(options, argv[split + 1 :])
+    left = [job for job in jobs if not job.finished]
+    if options.dry_run:
+        commands = [shlex.join(job.command()) for job in left]
+        if any("\n" in command for command in commands):
+            raise UserError("a value holds a line break, so its command is not one line: remove it")
+        sys.stdout.writelines(f"{command}\n" for command in commands)
+        return
+
+    plot.require_extra()
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"can't write to {options.out} ({error.strerror}): set --out") from None
+    print(f"{len(left)} of {len(jobs)} runs to do, logged in {options.out}", file=sys.stderr)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    failed = run_jobs(left, options.jobs or _cores())
+    if folders := [job.folder for job in jobs if job.finished]:
+        plot.plot(
+            plot.Options(folders, out=options.out / "plot.png", table=options.out / "table.md")
+        )
+    if failed:
+        raise RunError(f"{len(failed)} of {len(jobs)} runs failed: see {failed[0].log}")
+
+
+if __name__ == "__main__":
+    with _plain_errors():
+        main(sys.argv[1:])

@@ -1,0 +1,125 @@
+"""Final scores as tables: each group's spread, Atari aggregates, and what is within noise."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+from tools.records import Groups, Record
+
+import numpy as np
+from scipy import stats
+
+Table = list[dict[str, Any]]
+
+
+def run_means(runs: list[Record]) -> np.ndarray:
+    return np.array([np.mean(run.scores) for run in runs if run.scores])
+
+
+def score_table(groups: Groups) -> Table:
+    """The spread is over the runs' means or, where there is one run, over its episodes."""
+    table = []
+    for env, by_label in groups.items():
+        for label, runs in by_label.items():
+            scores, unit = run_means(runs), "run"
+            if len(runs) == 1 and runs[0].finished:
+                scores, unit = np.array(runs[0].scores), "episode"
+            row: dict[str, Any] = {"env": env, "group": label}
+            for name in ("mean", "median", "std", "min", "max"):
+                enough, options = (2, {"ddof": 1}) if name == "std" else (1, {})
+                row[name] = getattr(np, name)(scores, **options) if len(scores) >= enough else None
+            row["over"] = f"{len(scores)} {unit}{'' if len(scores) == 1 else 's'}"
+            row["episodes"] = sum(run.episodes for run in runs)
+            row["steps"] = round(np.mean([run.steps for run in runs]))
+            row["minutes"] = np.mean([run.seconds for run in runs]) / 60
+            row["unfinished"] = sum(not run.finished for run in runs)
+            table.append(row)
+    return table
+
+
+def human_normalised(game: str, scores: np.ndarray) -> np.ndarray | None:
+    """0 is random play and 1 a human tester. The figures are from DeepMind's dqn_zoo."""
+    with (Path(__file__).parent / "atari_human_random.csv").open() as file:
+        for row in csv.DictReader(file):
+            if row["game"] == game:
+                return (scores - float(row["random"])) / (
+                    float(row["human"]) - float(row["random"])
+                )
+    return None
+
+
+def aggregate(by_game: list[np.ndarray]) -> dict[str, np.ndarray]:
+    """From [..., runs] for each game: the median of the games' means, and all runs' IQM."""
+    return {
+        "median": np.median([scores.mean(-1) for scores in by_game], axis=0),
+        "IQM": stats.trim_mean(np.concatenate(by_game, axis=-1), 0.25, axis=-1),
+    }
+
+
+def atari_table(groups: Groups) -> Table:
+    """Aggregates over games, with 95% stratified bootstrap intervals (Agarwal et al. 2021)."""
+    games: dict[str, list[np.ndarray]] = {}
+    for env, by_label in groups.items():
+        for label, runs in by_label.items():
+            scores = human_normalised(runs[0].game or "", run_means(runs))
+            if scores is not None and len(scores):
+                sticky = " (sticky actions)" if env.startswith("ALE/") else ""
+                games.setdefault(label + sticky, []).append(scores)
+    table = []
+    for label, by_game in games.items():
+        if len(by_game) < 2:
+            continue
+        random = np.random.default_rng(0)
+        redrawn = aggregate([random.choice(runs, (10_000, len(runs))) for runs in by_game])
+        row: dict[str, Any] = {"group": label, "games": len(by_game)}
+        row["runs"] = sum(map(len, by_game))
+        for name, value in aggregate(by_game).items():
+            varies = min(map(len, by_game)) > 1  # one seed a game says nothing of the spread
+            low, high = np.percentile(redrawn[name], [2.5, 97.5]) if varies else (None, None)
+            row |= {f"human-normalised {name}": float(value)}
+            row |= {f"{name} low": low, f"{name} high": high}
+        table.append(row)
+    return table
+
+
+def comparisons(groups: Groups) -> list[str]:
+    """The best group against each of the others, by Welch's 95% interval over the seeds."""
+    lines = []
+    for env, by_label in groups.items():
+        scored = {label: x for label, runs in by_label.items() if len(x := run_means(runs))}
+        ranking = sorted(scored, key=lambda label: -scored[label].mean())
+        for label in ranking[1:]:
+            best, other = scored[ranking[0]], scored[label]
+            gap, verdict = best.mean() - other.mean(), "; one seed can't tell that from noise"
+            if min(len(best), len(other)) > 1:
+                errors = np.array([x.var(ddof=1) / len(x) for x in (best, other)])
+                shares = (errors + 1e-30) / (errors + 1e-30).sum()
+                freedom = 1 / (shares**2 / [len(best) - 1, len(other) - 1]).sum()
+                margin = stats.t.ppf(0.975, freedom) * np.sqrt(errors.sum())
+                verdict = f" ± {margin:.1f}: {'within' if gap <= margin else 'more than'} noise"
+            lines.append(f"{env}: [{ranking[0]}] leads [{label}] by {gap:.1f}{verdict}")
+    return lines
+
+
+def markdown(table: Table) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, str):  # a user's text is never markup
+            return re.sub(r"[\\`*<>\[\]|&$~]|\b_|_\b", r"\\\g<0>", " ".join(value.split()))
+        if isinstance(value, float):
+            return f"{value:,.{2 if abs(value) < 10 else 1}f}"
+        return "" if value is None else f"{value:,}"
+
+    rows = [list(table[0]), ["---"] * len(table[0]), *(map(cell, row.values()) for row in table)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def csv_text(table: Table) -> str:
+    def cell(value: Any) -> Any:
+        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if formula else value  # or a spreadsheet would run it
+
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerows([list(table[0]), *(map(cell, row.values()) for row in table)])
+    return text.getvalue()

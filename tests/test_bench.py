@@ -1,0 +1,33 @@
+"""The benchmark's plumbing. No test depends on a speed."""
+
+import importlib.util
+
+from tools import bench_peers
+from tools.bench_cases import CASES, our_args
+from tools.scripts import import_script
+
+import gymnasium as gym
+import pytest
+from helpers import ROOT, make_agent, python
+
+
+def test_a_case_prints_its_speed_memory_and_where_the_time_goes():
+    flags = ["--cases=ppo-cartpole", "--no-peers", "--seconds=0.2", "--turns=1"]
+    cells = python(ROOT / "tools/bench.py", *flags).splitlines()[-1].strip("| ").split(" | ")
+    assert cells[:2] == ["ppo-cartpole", "plainrl float32"] and float(cells[5]) > 0
+    assert 50 < sum(int(share.strip("%")) for share in cells[6].split(" / ")) <= 102
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tianshou"), reason="needs the bench extra")
+@pytest.mark.parametrize("name", CASES)
+def test_both_sides_train_networks_of_the_same_size(name):
+    from common.envs import Envs
+
+    case = CASES[name]
+    spec = Envs(case.env).spec
+    agent, _ = make_agent(import_script(case.algo), spec, **our_args(case))
+    env = type("Pong", (), {"action_space": gym.spaces.Discrete(6)})
+    env.observation_space = gym.spaces.Box(0, 255, spec.obs_shape)
+    peer = bench_peers.tianshou_algorithm(case, env if case.atari else gym.make(case.env))
+    theirs = sum(weight.numel() for key, weight in peer.named_parameters() if "_old" not in key)
+    assert sum(weight.numel() for weight in agent.parameters()) == pytest.approx(theirs, rel=0.03)

@@ -1,0 +1,187 @@
+"""Devices, precision and compilation. The `meta` device raises on any wait or mix of devices."""
+
+import copy
+import shutil
+
+from common.envs import Step
+from common.replay import Replay
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    ALL,
+    BOX_PIXELS,
+    BOX_VECTORS,
+    PIXELS,
+    POLICY,
+    VALUE,
+    VECTORS,
+    checkpoint,
+    close,
+    make_agent,
+    metric,
+    random_batch,
+    random_obs,
+    scripts,
+    train,
+)
+from torch import nn
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+def extensions(script):
+    flags = {name: True for name in ("double", "dueling", "noisy") if hasattr(script.Args, name)}
+    return flags | ({"per": True, "n_step": 3} if hasattr(script.Args, "per") else {})
+
+
+def spec_for(script, pixels):
+    boxes = script.Args.algo in ("ddpg", "a2c")
+    return [[VECTORS, PIXELS], [BOX_VECTORS, BOX_PIXELS]][boxes][pixels]
+
+
+def loss_inputs(script, agent, args, spec, device="cpu"):
+    obs = random_obs(spec).to(device)
+    if args.algo not in POLICY:
+        batch = random_batch(spec)
+        inputs = [agent, copy.deepcopy(agent), type(batch)(*(x.to(device) for x in batch))]
+        return inputs if args.algo == "ddpg" else [*inputs, args]
+    with torch.no_grad():
+        actions = script.draw(agent.policy_and_values(obs)[0])
+    rollout = script.Rollout(
+        obs, actions, *-torch.rand(len(script.Rollout._fields) - 2, 5).to(device)
+    )
+    return [agent, rollout, *[torch.tensor(0.2, device=device)] * (args.algo == "ppo"), args]
+
+
+def loss_function(script):
+    return script.critic_loss if script.Args.algo == "ddpg" else script.compute_loss
+
+
+@scripts(*VALUE, "ddpg")
+@pytest.mark.parametrize("pixels", [False, True])
+@pytest.mark.parametrize("storage", ["meta", "cpu"])
+def test_replay_and_update_never_wait_for_the_device(script, pixels, storage):
+    spec = spec_for(script, pixels)
+    agent, args = make_agent(script, spec, hidden_size=8, **extensions(script))
+    target = copy.deepcopy(agent.to("meta"))
+    replay = Replay(
+        spec,
+        capacity=50,
+        num_envs=5,
+        gamma=0.9,
+        n_step=3,
+        alpha=0.5,
+        device="meta",
+        storage_device=storage,
+    )
+    obs, ends = random_obs(spec).to(storage), np.arange(5) == 2
+    step = Step(
+        obs=obs,
+        next_obs=obs,
+        reward=np.ones(5, np.float32),
+        terminal=ends,
+        done=ends,
+        episode_return=None,
+        episode_length=None,
+        info=None,
+    )
+    for _ in range(12):
+        replay.add(obs, random_batch(spec).actions.to(storage), step)
+    batch = replay.sample(7, beta=0.4)
+    priorities, _ = script.update(agent, target, script.make_optimizers(agent, args), batch, args)
+    script.move_target(target, agent, 0.5)
+    if storage == "meta":  # from the host, this is the one wait that --buffer-device cpu costs
+        replay.update_priorities(batch.indices, priorities)
+    assert priorities.is_meta and priorities.shape == (7,)
+
+
+@scripts(*POLICY)
+@pytest.mark.parametrize("spec", [VECTORS, PIXELS, BOX_VECTORS])
+def test_a_policy_update_never_waits_for_the_device(script, spec):
+    agent, args = make_agent(script, spec)
+    _, *inputs = loss_inputs(script, agent.to("meta"), args, spec, "meta")
+    metrics = script.update(agent, script.make_optimizers(agent, args)["optimizer"], *inputs)
+    assert metrics["losses/loss"].is_meta
+
+
+@scripts(*ALL)
+def test_bfloat16_runs_the_convolutions_and_leaves_outputs_in_float32(script):
+    spec, losses, kinds = spec_for(script, True), [], {}
+    for precision in ("float32", "bfloat16"):
+        torch.manual_seed(0)
+        agent, args = make_agent(script, spec, precision=precision, **extensions(script))
+        for name, layer in agent.named_modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                layer.register_forward_hook(lambda _, __, y, n=name: kinds.update({n: y.dtype}))
+        losses.append(loss_function(script)(*loss_inputs(script, agent, args, spec))[0])
+        losses[-1].backward()
+    for name, kind in kinds.items():
+        if name.split(".")[-1] in ("output", "proposal", "actor", "critic"):
+            assert kind == torch.float32, name
+    assert torch.bfloat16 in kinds.values() and losses[1].dtype == torch.float32
+    assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.05, abs=0.01)
+
+
+@scripts(*ALL)
+@pytest.mark.parametrize("pixels", [False, True])
+def test_the_loss_traces_as_one_graph_and_act_exports(script, pixels):
+    torch.compiler.reset()
+    spec = spec_for(script, pixels)
+    agent, args = make_agent(script, spec, hidden_size=8, **extensions(script))
+    inputs, losses = loss_inputs(script, agent, args, spec), []
+    whole = torch.compile(loss_function(script), fullgraph=True, backend="eager")
+    for function in (loss_function(script), whole):
+        torch.manual_seed(0)
+        losses.append(function(*inputs)[0])
+    close(losses[1], losses[0], "tracing changes the loss")
+    obs = random_obs(spec)
+    exported = torch.export.export(agent.eval(), (obs,)).module()
+    close(exported(obs), agent.act(obs), "forward is not act")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@scripts("dqn")
+def test_a_compiled_run_learns_the_same(script):
+    torch.compiler.reset()
+    train(script, "plain"), train(script, "compiled", compile=True)
+    weights = [checkpoint(name)["parts"]["agent"] for name in ("plain", "compiled")]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+@needs_cuda
+@scripts(*ALL)
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_cuda_run_resumes_and_loads_on_the_cpu(script, compile):
+    torch.compiler.reset()
+    kwargs = {"kind": "image", "shape": [3, 40, 50]}
+    kwargs["actions"] = "box" if script.Args.algo == "ddpg" else "discrete"
+    train(
+        script,
+        env_id="toy_envs:Random-v0",
+        env_kwargs=kwargs,
+        device="cuda",
+        compile=compile,
+        **extensions(script),
+    )
+    assert script.train(script.Args(resume="run", total_timesteps=320))["steps"] == 320
+    assert (
+        script.train(script.Args(resume="run", total_timesteps=384, device="cpu"))["steps"] == 384
+    )
+    assert not next(script.load("run").parameters()).is_cuda
+
+
+@needs_cuda
+@scripts(*VALUE)
+@pytest.mark.parametrize("where", ["auto", "cpu"])
+def test_atari_trains_on_cuda_with_the_buffer_on_either_side(script, where):
+    train(
+        script,
+        env_id="Pong",
+        env_kwargs={"max_num_frames_per_episode": 200},
+        device="cuda",
+        buffer_device=where,
+        **extensions(script),
+    )
+    assert metric("losses/loss")

@@ -1,0 +1,142 @@
+"""torchrun, on two hosts that are network namespaces with an address each and no other link."""
+
+import copy
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from algos import dqn
+from common.errors import UserError
+
+import pytest
+import torch
+from helpers import (
+    ALL,
+    ROOT,
+    VECTORS,
+    brief,
+    checkpoint,
+    close,
+    finish,
+    is_learning,
+    make_agent,
+    random_batch,
+    same_weights,
+    start,
+    wait_for,
+    words,
+)
+
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
+
+
+def ip(*words):
+    return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
+
+
+def processes_on(host):
+    return [int(pid) for pid in ip("netns", "pids", host).split()]
+
+
+@pytest.fixture
+def hosts():
+    names = [f"plainrl-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
+    try:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+            ip(
+                "-n",
+                names[0],
+                "link",
+                "add",
+                "net",
+                "type",
+                "veth",
+                "peer",
+                "net",
+                "netns",
+                names[1],
+            )
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs ip(8) and the right to make network namespaces")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "net")
+            for link in ("lo", "net"):
+                ip("-n", name, "link", "set", link, "up")
+        yield names
+    finally:
+        for name in names:
+            with suppress(OSError, subprocess.CalledProcessError):
+                for pid in processes_on(name):
+                    os.kill(pid, signal.SIGKILL)
+            with suppress(OSError, subprocess.CalledProcessError):
+                ip("netns", "delete", name)
+
+
+def torchrun(hosts, node, nodes, *command):
+    """Two processes in all, on `nodes` hosts. The second host has a disk of its own."""
+    Path("second").mkdir(exist_ok=True)
+    flags = {"nnodes": nodes, "node_rank": node, "nproc_per_node": 2 // nodes}
+    flags |= {"master_addr": ADDRESSES[0], "master_port": 29500, "local_addr": ADDRESSES[node]}
+    launcher = ["ip", "netns", "exec", hosts[node], "env", "-C", "second" if node else "."]
+    launcher += [sys.executable, "-m", "torch.distributed.run", *words(flags)]
+    return start(*launcher, *command, GLOO_SOCKET_IFNAME="net", CUDA_VISIBLE_DEVICES="")
+
+
+def test_processes_agree_on_everything_but_their_experience(hosts):
+    finish(torchrun(hosts, 0, 1, ROOT / "tests/rank.py"))
+    first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    for name in (*ALL, "vectors"):
+        assert same_weights(first[name]["agent"], second[name]["agent"]), name
+        assert same_weights(first[name]["agent"], checkpoint(name)["parts"]["agent"]), name
+        streams = {obs.numpy().tobytes() for found in (first, second) for obs in found[name]["obs"]}
+        assert len(streams) == 8 and first[name]["draw"] != second[name]["draw"], name
+    assert first["dqn"]["result"] == second["dqn"]["result"]
+    replays = [each["own"]["replay"] for each in checkpoint("dqn")["processes"]]
+    assert [replay["adds"] for replay in replays] == [320 // 8] * 2  # steps count over both
+    for name, reason in (("score", "stop_at_return"), ("time", "max_minutes")):
+        assert first[name] == second[name] and first[name]["stop_reason"] == reason
+        assert checkpoint(name)["step"] == first[name]["steps"]
+    assert "not empty" in first["refusal"] and first["refusal"] == second["refusal"]
+    with pytest.raises(UserError, match="resume it with 2"):
+        dqn.train(dqn.Args(resume="dqn"))
+
+    torch.manual_seed(0)  # the same update, in one process on the joined batch
+    (agent, args), batch = make_agent(dqn), random_batch(VECTORS, 10)
+    optimizers = {"sgd": torch.optim.SGD(agent.parameters(), 1)}
+    dqn.update(agent, copy.deepcopy(agent), optimizers, batch, args)
+    torch.testing.assert_close(second["update"], agent.state_dict())
+    close(
+        second["moments"]["variance"][0], batch.obs.var(0, correction=0), "variances are averaged"
+    )
+
+
+def test_two_hosts_stop_together_survive_a_kill_and_resume(hosts):
+    def launch(*flags):
+        return [torchrun(hosts, node, 2, ROOT / "algos/dqn.py", *flags) for node in (0, 1)]
+
+    nodes = launch("--run-dir=run", *words(brief("dqn")), "--total-timesteps=1e9")
+    wait_for(is_learning, nodes[0])
+    nodes[1].send_signal(signal.SIGINT)  # Ctrl-C on the host that writes nothing
+    assert "To go on: torchrun" in finish(nodes[0], None)
+    assert "dqn on" not in finish(nodes[1], None)
+    step = checkpoint()["step"]
+    assert step >= 1000 and len(checkpoint()["processes"]) == 2
+
+    nodes = launch("--resume=run")
+    size = Path("run/metrics.csv").stat().st_size
+    wait_for(lambda: Path("run/metrics.csv").stat().st_size > size, nodes[0])
+    [worker] = set(processes_on(hosts[1])) - {nodes[1].pid}
+    os.kill(worker, signal.SIGKILL)
+    assert "lost contact with another process" in finish(nodes[0], 1)
+    finish(nodes[1], 1)
+    assert checkpoint()["step"] == step
+
+    for node in launch("--resume=run", f"--total-timesteps={step + 64}"):
+        finish(node)
+    assert checkpoint()["step"] == step + 64 and not list(Path("second").iterdir())

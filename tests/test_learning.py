@@ -1,0 +1,118 @@
+"""Whole training runs on tasks whose exact answers are known."""
+
+import pytest
+import torch
+from helpers import DISTRIBUTIONAL, POLICY, VALUE, close, scripts, train
+
+STATE = torch.eye(2)[:1]
+
+
+def learn(script, env, env_kwargs=None, updates=500, **flags):
+    """Learn from random play."""
+    usual = {"total_timesteps": 16 * updates, "num_envs": 16, "train_frequency": 16}
+    usual |= {"hidden_size": 32, "batch_size": 64, "buffer_size": 50_000, "learning_rate": 1e-2}
+    usual |= {"end_e": 1.0, "target_network_frequency": 320, "eval_every": 0}
+    train(script, env_id=f"toy_envs:{env}-v0", env_kwargs=env_kwargs or {}, **usual | flags)
+    return script.load("run")
+
+
+def grid(script, low, high):
+    return {"v_min": low, "v_max": high} if script.Args.algo == "c51" else {}
+
+
+@scripts(*VALUE)
+def test_q_values_match_a_small_mdps_exact_ones(script):
+    agent = learn(script, "Chain", gamma=0.5, per=True, **grid(script, -4.0, 4.0))
+    exact = torch.tensor([[1, 0.5], [0, 1], [-1, 2]])
+    if script.Args.algo == "mdqn":  # the worse action sinks by α times the clip
+        exact -= 0.9 * (exact < exact.amax(1, keepdim=True))
+    close(agent.q_values(torch.eye(3)), exact, "the loop feeds the loss the wrong things", 0.06)
+
+
+@scripts(*VALUE)
+def test_values_bootstrap_through_a_time_limit(script):
+    # Nothing ever ends but the clock, so every state is worth 1 / (1 - γ). State 2 is never left.
+    flags = {"munchausen_temperature": 1e-3} if script.Args.algo == "mdqn" else {}
+    agent = learn(
+        script,
+        "Counter",
+        {"length": 5},
+        300,
+        gamma=0.5,
+        n_step=3,
+        **flags,
+        **grid(script, 0.0, 4.0),
+    )
+    values = agent.q_values(torch.tensor([[3.0], [4.0]])).amax(1)
+    close(values, [2, 2], "a time limit is treated as terminal", 0.1)
+
+
+@scripts(*DISTRIBUTIONAL)
+def test_a_two_peaked_return_is_recovered_through_a_bootstrap(script):
+    flags = grid(script, -10.0, 10.0) or {"kappa": 0.05}
+    arms = {"arms": [[-4.0, 8.0], [-10.0]], "delay": 1}
+    agent = learn(script, "Bandit", arms, gamma=0.5, **flags)
+    returns, probabilities = (part[0, 0] for part in agent.distribution(torch.eye(2)[1:]))
+    masses = [probabilities[(returns - peak).abs() < 1].sum().item() for peak in (-2, 4)]
+    close(masses, [0.5, 0.5], "the distribution collapses toward its mean", 0.15)
+
+
+@scripts("iqn")
+@pytest.mark.parametrize("cvar, arm", [(1.0, 0), (0.25, 1)])
+def test_the_risk_averse_agent_takes_the_safe_arm(script, cvar, arm):
+    agent = learn(script, "Bandit", {"arms": [[-5.0, 15.0], [1.0]]}, 300, cvar=cvar)
+    assert agent.act(STATE) == arm, "Likely mistake: CVaR averages the wrong fractions"
+
+
+@scripts("fqf")
+def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
+    fractions = (torch.arange(1000) + 0.5) / 1000
+    truth = 100 * fractions**6  # the quantile function
+    defaults = script.PRESETS["control"]
+    flags = {name: defaults[name] for name in ("hidden_size", "batch_size", "learning_rate")}
+    agent = learn(script, "Bandit", {"arms": [truth.tolist()]}, 1500, **flags)
+
+    def distance(returns, widths):
+        stairs = torch.searchsorted(widths.cumsum(0)[:-1], fractions)
+        return (returns[stairs] - truth).abs().mean()
+
+    returns, widths = (part[0, 0] for part in agent.distribution(STATE))
+    count = len(widths)
+    best_even = distance(
+        100 * ((torch.arange(count) + 0.5) / count) ** 6, torch.ones(count) / count
+    )
+    assert widths[0] > 2 * widths[-1], "Likely mistake: the fractions don't move, or the wrong way"
+    assert distance(returns, widths) < 0.8 * best_even
+
+
+@scripts(*POLICY)
+def test_the_policy_finds_a_small_mdps_best_actions(script):
+    train(
+        script,
+        env_id="toy_envs:Chain-v0",
+        total_timesteps=6000,
+        num_envs=16,
+        gamma=0.5,
+        learning_rate=1e-2,
+        num_steps=8 if script.Args.algo == "a2c" else 64,
+    )
+    close(script.load("run").act(torch.eye(3)), [0, 1, 1], "the advantage's sign, or γ")
+
+
+@scripts("ddpg", *POLICY)
+def test_the_policy_finds_the_best_action_in_asymmetric_bounds(script):
+    flags = {"total_timesteps": 16_000, "num_envs": 16, "learning_rate": 2e-2, "num_steps": 4}
+    flags |= {"eval_every": 0, "norm_obs": False}
+    if script.Args.algo == "ppo":
+        flags |= {"total_timesteps": 6000, "num_minibatches": 1, "update_epochs": 3}
+    if script.Args.algo == "ddpg":
+        flags = {
+            "num_envs": 16,
+            "learning_rate": 1e-2,
+            "total_timesteps": 8000,
+            "train_frequency": 16,
+            "batch_size": 64,
+            "hidden_size": 64,
+        }
+    train(script, env_id="toy_envs:Aim-v0", **flags)
+    close(script.load("run").act(STATE), [[7, 0]], "a sign, or the actions' scale", 0.5)

@@ -1,0 +1,96 @@
+from contextlib import closing
+from pathlib import Path
+
+from algos import dqn, fqf
+from common.errors import UserError
+from common.spaces import prepare_obs
+from tools import panel, play
+
+import gymnasium as gym
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import torch
+from helpers import ALL, ROOT, checkpoint, scripts, train
+from PIL import Image
+
+
+@scripts(*ALL)
+def test_play_and_a_plain_gymnasium_loop_repeat_the_final_evaluation(script):
+    result = train(script, eval_episodes=3)
+    own_copy = None if script.__name__.startswith("algos.") else script.__file__
+    assert play.play(play.Options(Path("run"), script=own_copy)) == result["eval_returns"]
+    agent, env = script.load("run"), gym.make(checkpoint()["args"]["env_id"])
+    for seed, expected in zip(result["eval_seeds"], result["eval_returns"], strict=True):
+        (obs, _), score, ends = env.reset(seed=seed), 0, ()
+        while not any(ends):
+            action = agent.act(prepare_obs(obs, env.observation_space))[0].numpy()
+            obs, reward, *ends, _ = env.step(action)
+            score += reward
+        assert score == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("algo", ["dqn", "c51", "fqf", "ddpg"])
+def test_a_gif_has_the_game_and_for_value_agents_a_panel(algo, capsys):
+    run = ROOT / "tests/format_1" / algo
+    play.main([str(run), "--best", "--video=a b/-c:d.gif", "--seconds=0.1", "--seed=5"])
+    picture = Image.open("a b/-c:d.gif")
+    assert picture.size == ((420, 420) if algo == "ddpg" else (630 + panel.WIDTH, 420))
+    assert picture.n_frames > 1 and "seed 5" in capsys.readouterr().out
+    assert len(list(Path("a b").iterdir())) == 1
+
+
+def test_an_atari_mp4_has_a_frame_for_each_step(capsys):
+    kwargs = {"max_num_frames_per_episode": 200, "noop_max": 0}
+    train(fqf, env_id="Pong", env_kwargs=kwargs, num_envs=1, total_timesteps=40, eval_episodes=1)
+    play.main(["run", "--video=pong.mp4", "--seconds=2"])
+    assert imageio_ffmpeg.count_frames_and_secs("pong.mp4")[0] == 30
+    assert "Atari protocol: game=pong" in capsys.readouterr().out
+
+
+def test_the_colour_twin_stays_in_step_with_sticky_actions():
+    with closing(play.Watched("ALE/Breakout-v5", {})) as envs:
+        envs.connect(None, type("Screen", (), {"show": lambda *_: None})(), None)
+        envs.reset(seed=0)
+        for _ in range(250):
+            step = envs.step(torch.randint(4, (1,)))
+            assert (envs.twin._lives == step.info["lives"]).all()
+            small = (
+                Image.fromarray(envs.render()).convert("L").resize((84, 84), Image.Resampling.BOX)
+            )
+            assert np.abs(np.array(small, int) - step.obs[0, -1].numpy()).max() < 60
+
+
+def test_a_peak_is_drawn_where_its_return_is():
+    class Agent:
+        def distribution(self, obs):
+            return torch.tensor([[[0.0, 10]]]), torch.tensor([[[0.2, 0.8]]])
+
+        def q_values(self, obs):
+            return torch.tensor([[8.0]])
+
+    drawing = panel.Panel(Agent(), ["only"])
+    picture = np.array(drawing.draw(np.zeros((420, 420, 3), np.uint8), None, 0, ""))[:, 420:]
+    heights = (picture == panel.CHOSEN).all(2).sum(0)
+    low, middle, high = heights[drawing.place(np.array([0, 5, 10])).round().astype(int)]
+    assert high / low == pytest.approx(4, rel=0.1) and middle <= 1
+
+
+def test_a_window_shows_the_game(monkeypatch):
+    import pygame
+
+    shown = []
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setattr(
+        pygame.display, "flip", lambda: shown.append(pygame.display.get_window_size())
+    )
+    play.main([str(ROOT / "tests/format_1/dqn"), "--seconds=0.1"])
+    assert shown == [(630 + panel.WIDTH, 420)] * 5
+
+
+def test_envs_that_cannot_be_shown_or_played_are_refused():
+    train(dqn, env_id="toy_envs:Counter-v0")
+    for flag, cause in [("--video=a.gif", "render"), ("--env-id=CartPole-v1", "spaces differ")]:
+        with pytest.raises(UserError, match=cause):
+            play.main(["run", flag])
+    assert [path.name for path in Path().iterdir()] == ["run"]

@@ -1,0 +1,113 @@
+"""Reading runs back: groups, statistics, tables and pictures."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+from algos import dqn, ppo
+from tools import plot, tables
+from tools.records import find_records, group_records
+
+import numpy as np
+import pytest
+from helpers import ROOT, train
+from PIL import Image
+
+
+def fake_run(scores, seed=1, steps=100, env="CartPole-v1", name="dqn", **flags):
+    """A folder whose training score equals its step."""
+    folder = Path(f"runs/{len(list(Path().glob('runs/*')))}")
+    folder.mkdir(parents=True)
+    config = json.loads((ROOT / "tests/format_1/dqn/config.json").read_text())
+    config["args"] |= {"seed": seed, "env_id": env, "exp_name": name, **flags}
+    config["given"] += list(flags)
+    config["protocol"] = None if env.endswith("-v1") else {"game": env.lower()}
+    (folder / "config.json").write_text(json.dumps(config))
+    rows = "".join(f"{step},{step},charts/episodic_return,{step}\n" for step in range(steps + 1))
+    (folder / "metrics.csv").write_text(f"step,seconds,name,value\n{rows}")
+    if scores:
+        result = {"eval_returns": scores, "steps": steps, "seconds": 60}
+        (folder / "result.json").write_text(json.dumps(result))
+    return folder
+
+
+def groups():
+    return group_records(find_records([Path("runs")]))
+
+
+def test_real_runs_are_labelled_by_the_flags_that_differ():
+    for seed in (1, 2):
+        train(dqn, f"runs/a{seed}", seed=seed, env_id="Acrobot-v1", eval_episodes=1)
+        train(dqn, f"runs/b{seed}", seed=seed, env_id="Acrobot-v1", eval_episodes=1, per=True)
+    dqn.train(dqn.Args(resume="runs/b1"))
+    sizes = {label: len(runs) for label, runs in groups()["Acrobot-v1"].items()}
+    assert sizes == {"dqn no-per": 2, "dqn per": 2}
+
+
+def test_two_scripts_are_labelled_by_name_alone():
+    for script in (dqn, ppo):
+        script.train(script.Args(total_timesteps=16, eval_episodes=1))
+    assert list(groups()["CartPole-v1"]) == ["dqn", "ppo"]
+
+
+def test_the_table_is_over_seeds_or_else_over_episodes():
+    fake_run([0, 2], 1), fake_run([3, 3], 2), fake_run([4, 6], 3), fake_run([0, 2], gamma=0.5)
+    columns = ("mean", "std", "min", "max", "over", "episodes", "steps")
+    assert [[row[name] for name in columns] for row in tables.score_table(groups())] == [
+        [3, 2, 1, 5, "3 runs", 6, 100],
+        [1, 2**0.5, 0, 2, "2 episodes", 2, 100],
+    ]
+
+
+def test_the_band_is_students_interval_and_a_short_run_is_not_extended():
+    mean, margin = plot.band(np.array([[1.0, 1], [3, np.nan], [5, np.nan]]))
+    assert mean.tolist() == [3, 1] and np.isnan(margin[1])
+    assert margin[0] == pytest.approx(4.303 * 2 / 3**0.5, abs=1e-3)
+    fake_run([1], 1, steps=590), fake_run(None, 2, steps=200)
+    grid, lines = plot.curves(groups()["CartPole-v1"]["dqn"], "charts/episodic_return", "steps")
+    assert np.abs(lines[0] - grid).max() < 3 and np.isnan(lines[1, grid > 210]).all()
+
+
+@pytest.mark.parametrize("lead, verdict", [(2, "± 2.3: within noise"), (3, "more than noise")])
+def test_a_difference_is_set_against_the_noise(lead, verdict):
+    for seed in (1, 2, 3):
+        fake_run([seed], seed), fake_run([seed + lead], seed, per=True)
+    [line] = tables.comparisons(groups())
+    assert f"[dqn per] leads [dqn no-per] by {lead}.0" in line and line.endswith(verdict)
+
+
+def test_atari_aggregates_are_human_normalised_and_redraw_within_each_game():
+    games = {"Pong": (-20.7, 14.6, [0, 0]), "Breakout": (1.7, 30.5, [1, 2])}
+    for game, (random, human, levels) in (games | {"Boxing": (0.1, 12.1, [9, 9])}).items():
+        for seed, level in enumerate(levels):
+            fake_run([random + level * (human - random)], seed, env=game)
+    [row] = tables.atari_table(groups())
+    assert list(row.values())[1:] == pytest.approx([3, 6, 1.5, 1, 2, 3, 2.75, 3.25])
+
+
+@pytest.mark.parametrize("x, out", [("steps", "a.png"), ("time", "b/a.svg")])
+def test_unfinished_runs_are_drawn_and_damaged_ones_named(x, out, capsys):
+    fake_run([1], 1), fake_run(None, 2, steps=50), fake_run(None, 3, steps=-1)
+    with (fake_run(None, 4) / "metrics.csv").open("a") as file:
+        file.write("101,1")
+    (fake_run([1], 5) / "config.json").write_text("{")
+    (fake_run([1], 6) / "result.json").write_text("[]")
+    shutil.copy(ROOT / "LICENSE", fake_run([1], 7) / "metrics.csv")
+    plot.main(["runs", "runs/0", "--x", x, "--out", out])
+    output = capsys.readouterr()
+    assert [line.split()[2] for line in output.err.splitlines()[:-1]] == [
+        f"runs/{index}:" for index in (4, 5, 6)
+    ]
+    assert "| 1 run |" in output.out and "| 3 |\n" in output.out
+    assert Image.open(out).width > 600 if x == "steps" else "dqn (3 seeds)" in Path(out).read_text()
+
+
+def test_a_users_text_stays_text():
+    name = r"=SUM(A1)|<b>$\bad{$"
+    fake_run([-1], name=name)
+    for table in ("t.md", "t.csv"):
+        plot.main(["runs", "--table", table])
+    assert r"| =SUM(A1)\|\<b\>\$\\bad{\$ | -1.00 |" in Path("t.md").read_text()
+    [row] = csv.DictReader(Path("t.csv").read_text().splitlines())
+    assert (row["group"], row["mean"]) == (f"'{name}", "-1.0")

@@ -1,0 +1,261 @@
+"""A run as a whole: flags, intervals, files, repeatability, stopping and resuming."""
+
+import dataclasses
+import json
+import shutil
+import socket
+import sys
+from pathlib import Path
+from typing import get_args
+
+from algos import c51, dqn, fqf
+from common.flags import _apply_preset, _parse
+from tools.scripts import import_script
+
+import pytest
+import torch
+from helpers import (
+    ALL,
+    PIXELS,
+    POLICY,
+    ROOT,
+    VALUE,
+    brief,
+    checkpoint,
+    close,
+    metric,
+    python,
+    same_weights,
+    scripts,
+    train,
+    words,
+)
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+
+def test_counts_take_any_spelling_and_flags_beat_the_preset():
+    argv = ["--total-timesteps", "1e6", "--buffer-size=1_000", "--no-terminal-on-life-loss"]
+    args = _apply_preset(_parse(dqn.Args, dqn.PRESETS, argv), dqn.PRESETS, PIXELS)
+    assert (args.total_timesteps, args.buffer_size) == (10**6, 1000)
+    assert (args.terminal_on_life_loss, args.preset, args.network) == (False, "pixels", "small")
+
+
+@scripts(*ALL)
+def test_help_explains_each_flag_and_shows_the_presets(script, capsys):
+    with pytest.raises(SystemExit):
+        _parse(script.Args, script.PRESETS, ["--help"])
+    text = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    assert "γ, the discount (" in text and "paper: 0.99" in text and "my_module:MyEnv-v0" in text
+
+
+@scripts(*ALL)
+def test_every_preset_sets_every_flag_and_leaves_the_extensions_off(script):
+    fields = dataclasses.fields(script.Args)
+    needed = {f.name for f in fields if f.default is None and type(None) not in get_args(f.type)}
+    for preset in script.PRESETS.values():
+        assert needed - {"terminal_on_life_loss"} <= preset.keys() <= {f.name for f in fields}
+        assert not {"double", "dueling", "noisy", "per", "n_step"} & preset.keys()
+
+
+@pytest.mark.parametrize(
+    "algo, preset, env_id",
+    [(algo, preset, "Pong") for algo in VALUE for preset in ("paper", "large")]
+    + [("a2c", "paper", "Pong"), ("ppo", "paper", "Pong")]
+    + [("ppo", "paper", "Pendulum-v1"), ("ddpg", "paper", "Pendulum-v1")],
+)
+def test_paper_and_large_presets_start_and_update(algo, preset, env_id):
+    script = import_script(algo)
+    flags = {"num_steps": 64} if algo in POLICY else {"learning_starts": 4, "buffer_size": 99}
+    flags |= {"total_timesteps": 64 if preset == "large" else 8, "num_envs": 1, "eval_episodes": 1}
+    flags |= {"batch_size": 8} if preset == "large" else {}
+    kwargs = {"max_num_frames_per_episode": 200} if env_id == "Pong" else {}
+    script.train(
+        script.Args(env_id=env_id, env_kwargs=kwargs, preset=preset, run_dir="run", **flags)
+    )
+    assert metric("losses/loss")
+    assert preset == "large" or checkpoint()["args"]["precision"] == "float32"
+
+
+@scripts(*VALUE)
+@pytest.mark.parametrize("envs, every, updates", [(3, 4, 30), (8, 4, 28), (8, 0.5, 224)])
+def test_intervals_mean_the_same_for_any_env_count(script, envs, every, updates, monkeypatch):
+    # The first step of each env can't update: the replay is empty.
+    calls = []
+    monkeypatch.setattr(script, "update", lambda *_: calls.append("update") or (None, {}))
+    monkeypatch.setattr(script, "move_target", lambda *_: calls.append("sync"))
+    train(
+        script,
+        total_timesteps=120,
+        num_envs=envs,
+        train_frequency=every,
+        learning_starts=0,
+        target_network_frequency=10,
+    )
+    assert (calls.count("update"), calls.count("sync")) == (updates, 12)
+
+
+@scripts(*ALL)
+def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(script):
+    algo = script.Args.algo
+    flags = {} if algo in POLICY else {"per": True, "n_step": 3}
+    flags |= {"noisy": True} if algo in VALUE else {}
+    results = [
+        train(script, name, seed=seed, eval_every=every, **flags)
+        for name, seed, every in [("a", 1, 0), ("b", 1, 64), ("c", 2, 0)]
+    ]
+    a, b, c = (checkpoint(name)["parts"]["agent"] for name in "abc")
+    assert same_weights(a, b) and not same_weights(a, c)
+    assert results[0]["eval_returns"] == results[1]["eval_returns"]
+
+
+def test_an_atari_run_repeats_with_the_emulators_on_threads():
+    for name in "ab":
+        train(
+            fqf,
+            name,
+            env_id="Pong",
+            threads=2,
+            num_envs=2,
+            eval_episodes=1,
+            total_timesteps=96,
+            env_kwargs={"max_num_frames_per_episode": 150},
+            per=True,
+            n_step=3,
+        )
+    assert same_weights(*(checkpoint(name)["parts"]["agent"] for name in "ab"))
+    assert metric("charts/frames", "a")[-1] == (96, 384)
+
+
+@scripts(*ALL)
+def test_a_runs_folder_holds_what_the_docs_say(script):
+    result = train(script, eval_every=64, total_timesteps=832)
+    assert result == json.loads(Path("run/result.json").read_text())
+    assert (result["steps"], result["stop_reason"]) == (832, "total_timesteps")
+    assert result["eval_return"] == pytest.approx(sum(result["eval_returns"]) / 2)
+    config = json.loads(Path("run/config.json").read_text())
+    assert (config["format"], config["algo"]) == (1, script.Args.algo)
+    assert config["args"].keys() == {field.name for field in dataclasses.fields(script.Args)}
+    steps, scores = zip(*metric("eval/episodic_return"), strict=True)
+    assert steps == tuple(range(64, 833, 64))
+    assert torch.load("run/best.pt")["eval_return"] == pytest.approx(max(scores))
+    board = EventAccumulator("run").Reload()
+    for name in ("charts/episodic_return", "charts/episodic_length", "charts/SPS", "losses/loss"):
+        assert [event.step for event in board.Scalars(name)] == [step for step, _ in metric(name)]
+    assert same_weights(script.load("run").state_dict(), checkpoint()["parts"]["agent"])
+    assert same_weights(
+        script.load("run/best.pt").state_dict(), torch.load("run/best.pt")["parts"]["agent"]
+    )
+
+
+def test_runs_never_share_a_folder_and_names_stay_inside_it():
+    for _ in range(2):
+        dqn.train(dqn.Args(exp_name="../a b/$(c)", **brief("dqn")))
+    assert [path.name for path in Path().iterdir()] == ["runs"]
+    assert len(list(Path("runs").glob("CartPole-v1__a-b-c__1__*/result.json"))) == 2
+
+
+def test_a_score_stops_the_run_and_a_fresh_one_is_reported():
+    result = train(dqn, stop_at_return=5.0, eval_every=64)
+    assert result["stop_reason"] == "stop_at_return" and result["steps"] <= 64
+    assert metric("eval/episodic_return") == [(result["steps"], result["eval_return"])]
+
+
+def test_a_time_limit_stops_the_run():
+    result = train(dqn, total_timesteps=10**9, max_minutes=0.005)
+    assert result["stop_reason"] == "max_minutes" and checkpoint()["step"] == result["steps"]
+
+
+@scripts(*ALL)
+def test_a_resume_restores_every_part_and_can_extend_the_run(script):
+    train(script)
+    before = checkpoint()
+    script.train(script.Args(resume="run"))  # nothing is left to do, so it saves what it loaded
+    after = checkpoint()
+    for saved in (before, after):
+        for part in saved["parts"].values():
+            part.pop("param_groups", None)
+        for name in ("outcomes", "heads"):  # the open episodes are cut
+            saved["processes"][0]["own"].get("replay", {}).pop(name, None)
+    torch.testing.assert_close(after["parts"], before["parts"], rtol=0, atol=0)
+    torch.testing.assert_close(*(x["processes"][0]["own"] for x in (after, before)), rtol=0, atol=0)
+    assert torch.equal(*(x["processes"][0]["random"]["cpu"] for x in (after, before)))
+
+    assert script.train(script.Args(resume="run", total_timesteps=512))["steps"] == 512
+    assert not same_weights(checkpoint()["parts"]["agent"], before["parts"]["agent"])
+
+
+@scripts(*VALUE)
+def test_a_resume_goes_on_with_the_schedules(script):
+    train(
+        script,
+        total_timesteps=50,
+        num_envs=2,
+        exploration_steps=100,
+        end_e=0.1,
+        learning_rate=1.3e-3,
+        lr_schedule="linear",
+    )
+    script.train(script.Args(resume="run", total_timesteps=52))
+    close(metric("charts/epsilon")[-1][1], 0.55, "ε starts again")
+    rate = checkpoint()["parts"]["optimizer"]["param_groups"][0]["lr"]
+    close(rate, 1.3e-3 * 2 / 52, "the rate doesn't follow the new length", 1e-9)
+
+
+def test_a_resume_keeps_its_own_preset(monkeypatch):
+    train(dqn)
+    monkeypatch.setitem(dqn.PRESETS["control"], "gamma", 0.1)
+    dqn.train(dqn.Args(resume="run", total_timesteps=300))
+    assert checkpoint()["args"]["gamma"] == 0.99
+
+
+def test_rows_logged_after_the_checkpoint_are_not_doubled():
+    train(dqn, eval_every=64)
+    shutil.copy("run/checkpoint.pt", "old.pt")
+    for _ in range(2):
+        shutil.copy("old.pt", "run/checkpoint.pt")
+        with open("run/metrics.csv", "a") as file:
+            file.write("51")  # a line cut short
+        dqn.train(dqn.Args(resume="run", total_timesteps=512))
+    steps = list(range(64, 513, 64))
+    assert [step for step, _ in metric("eval/episodic_return")] == steps
+    assert [
+        e.step for e in EventAccumulator("run").Reload().Scalars("eval/episodic_return")
+    ] == steps
+
+
+def test_fqf_warns_once_when_its_fractions_collapse(capsys, monkeypatch):
+    original = fqf.make_fractions
+    monkeypatch.setattr(
+        fqf, "make_fractions", lambda x: original(x + 20 * torch.eye(x.shape[1])[0])
+    )
+    train(fqf, total_timesteps=2100, train_frequency=64)
+    assert capsys.readouterr().err.count("fractions have collapsed") == 1
+
+
+@pytest.mark.parametrize("v_max, warnings", [(0.5, 1), (50.0, 0)])
+def test_c51_warns_when_returns_pile_up_at_an_edge(v_max, warnings, capsys):
+    train(c51, total_timesteps=2100, train_frequency=64, v_min=-v_max, v_max=v_max)
+    assert capsys.readouterr().err.count("piling up") == warnings
+
+
+def test_without_track_nothing_touches_the_network(monkeypatch):
+    monkeypatch.setattr(socket, "socket", None)
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert train(dqn)["steps"] == 256 and not Path("run/wandb").exists()
+
+
+def test_track_sends_the_metrics_to_wandb():
+    python(ROOT / "algos/dqn.py", "--track", "--run-dir=run", *words(brief("dqn")))
+    record = next(Path("run/wandb").glob("offline-run-*/*.wandb")).read_bytes()
+    assert b"eval/episodic_return" in record and b"global_step" in record
+
+
+@pytest.mark.parametrize("algo", ALL)
+def test_format_1_run_folders_still_open(algo):
+    shutil.copytree(ROOT / "tests/format_1" / algo, "run")
+    script, expected = import_script(algo), json.loads(Path("run/result.json").read_text())
+    assert script.train(script.Args(resume="run"))["eval_returns"] == pytest.approx(
+        expected["eval_returns"], rel=1e-3
+    )
+    assert script.train(script.Args(resume="run", total_timesteps=128))["steps"] == 128
+    assert not script.load(ROOT / "tests/format_1" / algo / "best.pt").training

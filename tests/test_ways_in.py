@@ -1,0 +1,117 @@
+"""The scripts run from anywhere: by path, copied, installed, or exported as one file."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import venv
+from pathlib import Path
+
+from common.errors import UserError
+from tools.export import export
+
+import pytest
+from helpers import ALL, ROOT, brief, checkpoint, finish, python, start, words
+
+FLAGS = ["--run-dir=run", *words(brief("fqf"))]
+
+
+def test_a_script_runs_by_its_path_from_another_folder():
+    output = python(ROOT / "algos/fqf.py", *FLAGS)
+    assert "fqf on CartPole-v1" in output and checkpoint()["step"] == 256
+
+
+def test_a_copy_runs_with_common_beside_it_and_finds_an_env_in_the_working_folder():
+    shutil.copytree(ROOT / "common", "mine/common")
+    shutil.copy(ROOT / "algos/fqf.py", "mine/my_fqf.py")
+    shutil.copy(ROOT / "tests/toy_envs.py", "my_envs.py")
+    python("mine/my_fqf.py", "--env-id=my_envs:Counter-v0", *FLAGS, PYTHONPATH="")
+    assert "give that file with --script" in python(ROOT / "tools/play.py", "run", status=2)
+    output = python(ROOT / "tools/play.py", "run", "--script=mine/my_fqf.py", PYTHONPATH="")
+    assert "mean 2.00" in output
+
+
+def repository():
+    source = Path("source").resolve()
+    for folder in ("algos", "common", "tools"):
+        shutil.copytree(
+            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    return source
+
+
+@pytest.mark.parametrize("way", ["wheel", "git", "editable"])
+def test_an_install_gives_the_command_and_one_package(way):
+    source, offline = repository(), ["--no-deps", "--no-build-isolation", "--no-index"]
+    venv.create("env")  # it borrows the dependencies from this one
+    site, command = next(Path("env/lib").glob("*/site-packages")), "env/bin/plainrl"
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    what = {"git": [f"git+{source.as_uri()}"], "editable": ["-e", source]}.get(way)
+    if way == "wheel":
+        python("-m", "pip", "wheel", *offline, source)
+        what = list(Path().glob("*.whl"))
+    finish(start("env/bin/python", "-m", "pip", "install", "--ignore-installed", *offline, *what))
+    if way != "editable":
+        shutil.rmtree(source)
+    added = {re.split("[-.]", path.name)[0] for path in site.iterdir()}
+    assert added == {"borrowed", "plainrl"}
+
+    finish(start(command, "fqf", *FLAGS))
+    assert checkpoint()["step"] == 256
+    if way == "wheel":
+        Path("common.py").write_text("mine = True")
+        program = "import common; from plainrl.algos import fqf; from plainrl.tools import export, "
+        program += "tables; fqf.load('run'); assert common.mine; print(export.export('fqf'))"
+        program += "; assert tables.human_normalised('pong', 14.6) == 1"
+        exported = finish(start("env/bin/python", "-X", "utf8", "-c", program))
+        assert exported.split('"""', 1)[1].strip() == export("fqf").split('"""', 1)[1].strip()
+        assert '#     "torch' in exported and "matplotlib" not in exported
+
+
+def test_each_exported_file_trains_resumes_and_loads_alone():
+    for algo in ALL:
+        Path(f"my_{algo}.py").write_text(export(algo), encoding="utf-8")
+    program = f"""
+import importlib.util, runpy, sys
+assert not importlib.util.find_spec("common")
+for algo, flags in { ({algo: words(brief(algo)) for algo in ALL})!r}.items():
+    for argv in (["--run-dir", algo, *flags], ["--resume", algo, "--total-timesteps", "320"]):
+        sys.argv[1:] = argv
+        runpy.run_path(f"my_{{algo}}.py", run_name="__main__")
+    assert not importlib.import_module(f"my_{{algo}}").load(algo).training
+assert not [name for name in sys.modules if name.startswith(("plainrl", "common"))]
+"""
+    python("-c", program, PYTHONPATH="")
+    assert [checkpoint(algo)["step"] for algo in ALL] == [320] * 9
+    if importlib.util.find_spec("ruff"):  # no name is undefined, on any path
+        python("-m", "ruff", "check", "--isolated", "--select=F", ".")
+
+
+def test_an_export_lists_its_dependencies_and_leaves_out_what_it_does_not_use():
+    text = export("ppo")
+    block = re.match(r"# /// script\n(.*?)# ///\n", text, re.S)[1]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert tomllib.loads(re.sub("(?m)^# ", "", block))["dependencies"] == project["dependencies"]
+    assert "class Replay" not in text and "class Replay" in export("dqn")
+
+
+def test_a_copy_that_reuses_a_name_from_common_is_refused():
+    Path("mine.py").write_text((ROOT / "algos/dqn.py").read_text() + "\ndef evaluate(): ...\n")
+    with pytest.raises(UserError, match="both define evaluate"):
+        export("mine.py")
+
+
+def test_the_known_answers_catch_a_mistake_in_a_users_copy():
+    text = (ROOT / "algos/qr_dqn.py").read_text()
+    Path("mine.py").write_text(text.replace("huber).sum(1).mean(1)", "huber).mean(1).sum(1)"))
+    command = ["-m", "pytest", ROOT / "tests/test_value_losses.py", "--script=mine.py"]
+    output = finish(start(sys.executable, *command, "-p", "no:cacheprovider"), status=1)
+    assert "Likely mistake: axes swapped" in output and "[dqn" not in output

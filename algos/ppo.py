@@ -85,7 +85,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "clip_coef": 0.2,
     },
     "continuous": {
-        "total_timesteps": 999_424,
+        "total_timesteps": 614_400,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 64,
@@ -98,7 +98,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "ent_coef": 0.0,
         "norm_obs": True,
         "norm_reward": True,
-        "eval_every": 250_000,
+        "eval_every": 200_000,
         "num_minibatches": 8,
         "update_epochs": 5,
         "clip_coef": 0.2,

@@ -45,7 +45,7 @@ class Args(RunArgs):
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
     ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
-    vf_coef: NonNegative = 0.5  # the weight of the critic's squared error
+    vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
     max_grad_norm: Positive | None = 0.5  # clip the gradient to this length
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
     norm_reward: bool = PRESET  # divide rewards by the spread of the discounted return
@@ -64,6 +64,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 2e-3,
         "lr_schedule": "linear",
         "ent_coef": 3e-3,
+        "vf_coef": 0.5,
         "norm_obs": True,
         "norm_reward": True,
         "eval_every": 100_000,
@@ -80,6 +81,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 1e-3,
         "lr_schedule": "linear",
         "ent_coef": 0.0,
+        "vf_coef": 0.5,
         "norm_obs": True,
         "norm_reward": True,
         "eval_every": 100_000,
@@ -97,6 +99,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 7e-4,
         "lr_schedule": "linear",
         "ent_coef": 0.01,
+        "vf_coef": 0.5,
         "norm_obs": True,
         "norm_reward": False,
         "eval_every": 250_000,
@@ -114,6 +117,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 7e-4,
         "lr_schedule": "linear",
         "ent_coef": 0.01,
+        "vf_coef": 0.5,
         "norm_obs": False,
         "norm_reward": False,
         "eval_every": 250_000,

@@ -64,6 +64,8 @@ class Args(RunArgs):
     def check(self) -> None:
         super().check()
         self.only_if(self.per, "without --per", "per_alpha", "per_beta")
+        moves = self.exploration_steps > self.learning_starts
+        self.only_if(moves, "when --exploration-steps ends within the warm-up", "exploration_noise")
 
 
 PRESETS: dict[str, dict[str, Any]] = {

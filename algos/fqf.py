@@ -50,7 +50,7 @@ class Args(RunArgs):
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
     n_step: Count = 1  # rewards to sum before bootstrapping
     gamma: Share = PRESET  # γ, the discount
-    optimizer: Literal["adam", "rmsprop"] = "adam"  # AdamW, or centred RMSprop
+    optimizer: Literal["adam", "rmsprop"] = PRESET  # AdamW, or centred RMSprop
     optimizer_eps: Positive = PRESET  # added to the optimiser's denominator
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
@@ -80,6 +80,8 @@ class Args(RunArgs):
         super().check()
         self.only_if(self.per, "without --per", "per_alpha", "per_beta")
         self.only_if(not self.noisy, "with --noisy", "start_e", "end_e", "exploration_steps")
+        falls = self.exploration_steps > self.learning_starts
+        self.only_if(falls, "when --exploration-steps ends within the warm-up", "start_e")
         self.only_if(self.optimizer == "adam", "with RMSprop", "weight_decay")
         tuning = ("munchausen_temperature", "munchausen_alpha", "munchausen_clip")
         self.only_if(self.munchausen, "without --munchausen", *tuning)
@@ -94,6 +96,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "hidden_size": 128,
         "gamma": 0.99,
         "per_alpha": 0.5,
+        "optimizer": "adam",
         "learning_rate": 1e-3,
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
@@ -120,6 +123,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "hidden_size": 256,
         "gamma": 0.99,
         "per_alpha": 0.5,
+        "optimizer": "adam",
         "learning_rate": 1e-3,
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
@@ -147,6 +151,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "precision": "float32",
         "gamma": 0.99,
         "per_alpha": 0.6,
+        "optimizer": "adam",
         "learning_rate": 5e-5,
         "lr_schedule": "constant",
         "optimizer_eps": 3.125e-4,
@@ -173,6 +178,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "hidden_size": 512,
         "gamma": 0.99,
         "per_alpha": 0.5,
+        "optimizer": "adam",
         "learning_rate": 5e-4,
         "lr_schedule": "constant",
         "optimizer_eps": 2e-5,

@@ -46,7 +46,7 @@ class Args(RunArgs):
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
     ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
-    vf_coef: NonNegative = 0.5  # the weight of the critic's squared error
+    vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
     max_grad_norm: Positive | None = 0.5  # clip the gradient to this length
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
     norm_reward: bool = PRESET  # divide rewards by the spread of the discounted return
@@ -54,7 +54,7 @@ class Args(RunArgs):
     num_minibatches: Count = PRESET  # parts that a rollout is split into
     update_epochs: Count = PRESET  # passes over each rollout
     clip_coef: Positive = PRESET  # ε, how far the probability ratio may leave 1
-    anneal_clip: bool = False  # lower ε to zero over the run
+    anneal_clip: bool = PRESET  # lower ε to zero over the run
 
     def check(self) -> None:
         super().check()
@@ -77,12 +77,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 1e-3,
         "lr_schedule": "linear",
         "ent_coef": 3e-3,
+        "vf_coef": 0.5,
         "norm_obs": True,
         "norm_reward": True,
         "eval_every": 100_000,
         "num_minibatches": 4,
         "update_epochs": 8,
         "clip_coef": 0.2,
+        "anneal_clip": False,
     },
     "continuous": {
         "total_timesteps": 614_400,
@@ -96,12 +98,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 1e-3,
         "lr_schedule": "linear",
         "ent_coef": 0.0,
+        "vf_coef": 0.5,
         "norm_obs": True,
         "norm_reward": True,
         "eval_every": 200_000,
         "num_minibatches": 8,
         "update_epochs": 5,
         "clip_coef": 0.2,
+        "anneal_clip": False,
     },
     "pixels": {
         "total_timesteps": 1_999_872,
@@ -116,12 +120,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 7e-4,
         "lr_schedule": "linear",
         "ent_coef": 0.01,
+        "vf_coef": 0.5,
         "norm_obs": True,
         "norm_reward": False,
         "eval_every": 250_000,
         "num_minibatches": 4,
         "update_epochs": 2,
         "clip_coef": 0.2,
+        "anneal_clip": False,
     },
     "paper": {
         "total_timesteps": 10_000_000,
@@ -136,6 +142,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 2.5e-4,
         "lr_schedule": "linear",
         "ent_coef": 0.01,
+        "vf_coef": 1.0,
         "norm_obs": False,
         "norm_reward": False,
         "eval_every": 250_000,
@@ -143,7 +150,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "update_epochs": 3,
         "clip_coef": 0.1,
         "anneal_clip": True,
-        "vf_coef": 1.0,
         "precision": "float32",
     },
     "paper/continuous": {
@@ -158,12 +164,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 3e-4,
         "lr_schedule": "constant",
         "ent_coef": 0.0,
+        "vf_coef": 0.5,
         "norm_obs": True,
         "norm_reward": True,
         "eval_every": 100_000,
         "num_minibatches": 32,
         "update_epochs": 10,
         "clip_coef": 0.2,
+        "anneal_clip": False,
         "precision": "float32",
     },
 }

@@ -4,6 +4,7 @@ import difflib
 import re
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
 from ale_py.vector_env import AtariVectorEnv
@@ -56,6 +57,8 @@ def _atari_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] |
     sticky = re.fullmatch(r"ALE/(.+)-v5", env_id)
     game = _games().get(_letters(sticky[1] if sticky else env_id.removesuffix("NoFrameskip-v4")))
     if game is None:
+        if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
+            return None  # such as Blackjack-v1, which only shares a game's name
         if _letters(re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)) in _games():
             name = _similar_games(env_id)[0]
             raise UserError(f"{env_id} is not a supported protocol: use {name} or ALE/{name}-v5")

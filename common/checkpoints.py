@@ -95,6 +95,15 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def _on_cpu(content: Any) -> Any:
+    """The same nest of tensors on the CPU, so that it loads on any machine."""
+    if isinstance(content, dict):
+        return {key: _on_cpu(value) for key, value in content.items()}
+    if isinstance(content, list):
+        return [_on_cpu(value) for value in content]
+    return content.cpu() if isinstance(content, torch.Tensor) else content
+
+
 def _write_json(path: Path, content: dict[str, Any]) -> None:
     with _replacing(path) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import shutil
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,15 @@ def autocast(like: Tensor, *, enabled: bool) -> AbstractContextManager[Any]:
 
 
 def _pick_device(name: str) -> torch.device:
+    # Several processes can't exchange tensors that are on MPS.
+    has_mps = torch.backends.mps.is_available() and int(os.environ.get("WORLD_SIZE", 1)) == 1
     if name == "auto":
-        has_mps = torch.backends.mps.is_available()
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
     if "LOCAL_RANK" in os.environ and name.startswith("cuda"):
         if name != "cuda":
             raise UserError("under torchrun each process takes its own GPU: use --device cuda")
         name = f"cuda:{os.environ['LOCAL_RANK']}"
-    present = ["cpu", *(["mps"] if torch.backends.mps.is_available() else [])]
+    present = ["cpu", *(["mps"] if has_mps else [])]
     present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name not in present and f"{name}:0" not in present:
         raise UserError(f"there is no --device {name} here: choose from {', '.join(present)}")
@@ -41,6 +43,12 @@ def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def _check_compiler(device: torch.device) -> None:
+    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    if device.type == "cpu" and not any(map(shutil.which, names)):
+        raise UserError("--compile needs a C++ compiler: install one, or use --no-compile")
 
 
 def _cores() -> int:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .errors import RunError, UserError
+from .errors import RunError, UserError, _first_line
 
 
 def average_gradients(network: torch.nn.Module) -> None:
@@ -64,7 +64,9 @@ def _exchange() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RunError("lost contact with another process: go on with --resume") from error
+        raise RunError(
+            f"lost contact with another process ({_first_line(error)}): go on with --resume"
+        ) from error
 
 
 def _largest(*values: int) -> list[int]:

@@ -1,6 +1,7 @@
 """One vectorised interface over Atari and any Gymnasium env, and evaluation on top of it."""
 
 import os
+import re
 import sys
 import warnings
 import zlib
@@ -38,6 +39,8 @@ class Step:
 
 
 def _make_env(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
+    if ":" in env_id and not re.fullmatch(r"\w+(\.\w+)*:[^:]+", env_id):
+        raise UserError(f"--env-id takes a module's name, as in my_envs:MyEnv-v0, not {env_id!r}")
     if ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

@@ -29,6 +29,7 @@ Share = Annotated[float, "from 0 to 1", lambda value: 0 <= value <= 1]
 
 _Presets = Mapping[str, Mapping[str, Any]]
 _Precision = Literal["auto", "float32", "bfloat16"]
+_UNLESS_PRESET = {"terminal_on_life_loss": False, "precision": "auto"}
 _HARDWARE = ("device", "precision", "threads")
 _FREE_ON_RESUME = {
     *(*_HARDWARE, "compile", "buffer_device", "resume", "total_timesteps", "max_minutes"),
@@ -50,7 +51,7 @@ class RunArgs:
     network: Literal["mlp", "small", "nature"] = PRESET  # small and nature are for images
     hidden_size: Count = PRESET  # units in a hidden layer
     device: str = "auto"  # cpu, mps, cuda or cuda:N; auto tries CUDA, then MPS, then CPU
-    precision: _Precision = "auto"  # auto is bfloat16 for images, where the hardware has it
+    precision: _Precision = PRESET  # auto is bfloat16 for images, where the hardware has it
     threads: Count | None = None  # CPU threads; by default 1 for vectors and up to 8 for images
     compile: bool = False  # run the loss through torch.compile
     run_dir: str | None = None  # a new folder; by default runs/<env>__<algo>__<seed>__<time>
@@ -111,7 +112,7 @@ def _apply_preset(args: _ArgsT, presets: _Presets, spec: Spec) -> _ArgsT:
     if (preset["network"] != "mlp") != spec.pixels:
         raise UserError(f"--preset {name} has no settings for {seen}: leave it out to get {kind}")
     given = _given(args)
-    values = dataclasses.asdict(args) | {"terminal_on_life_loss": False} | dict(preset)
+    values = dataclasses.asdict(args) | _UNLESS_PRESET | dict(preset)
     values |= {flag: getattr(args, flag) for flag in given} | {"preset": name}
     if (values["network"] != "mlp") != spec.pixels:
         raise UserError(f"--network {values['network']} can't read {seen}: leave it out")
@@ -127,8 +128,10 @@ def _apply_saved(args: _ArgsT, saved: Mapping[str, Any], presets: _Presets) -> _
                 f"{_flag(name)} can't change on --resume: the run has {saved.get(name)}. "
                 "Leave it out, or start a new run"
             )
+    if given.get("total_timesteps") == saved["total_timesteps"]:
+        del given["total_timesteps"]
     newer_flags = presets.get(saved["preset"], {})
-    return _build(type(args), {**newer_flags, **saved, **given}, set(given))
+    return _build(type(args), {**newer_flags, **saved, "max_minutes": None, **given}, set(given))
 
 
 def _validate(args: RunArgs) -> None:
@@ -191,6 +194,8 @@ def _cli(cls: Any, argv: list[str], description: str | None) -> Any:
             str_from_instance=lambda value: [json.dumps(value)],
         )
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the help has Greek, which a pipe may not take
     try:
         with contextlib.redirect_stderr(io.StringIO()) as report:
             return tyro.cli(cls, args=argv, description=description, registry=registry)
@@ -219,10 +224,11 @@ def _parse(cls: type[_ArgsT], presets: _Presets, argv: list[str]) -> _ArgsT:
         default = field(default=entry.default, default_factory=entry.default_factory)
         if values := {key: preset[name] for key, preset in presets.items() if name in preset}:
             listed = ", ".join(f"{key}: {value}" for key, value in values.items())
-            hint = f"({listed})" if entry.default is PRESET else f"({listed}; else {entry.default})"
+            usual = _UNLESS_PRESET.get(name, entry.default)
+            hint = f"({listed})" if usual is PRESET else f"({listed}; else {usual})"
             default = field(default=next(iter(values.values())))
-        elif entry.default is PRESET and entry.type is bool:
-            default = field(default=False)
+        elif name in _UNLESS_PRESET:
+            default = field(default=_UNLESS_PRESET[name])
         options = tyro.conf.arg(help=comments.get(name), help_behavior_hint=hint)
         shown.append((name, Annotated[entry.type, options], default))
     form = dataclasses.make_dataclass("Flags", shown, bases=(cls,), kw_only=True)

@@ -4,8 +4,10 @@ import dataclasses
 import importlib.metadata
 import inspect
 import itertools
+import os
 import platform
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -19,6 +21,7 @@ from .checkpoints import _FORMAT, _read_checkpoint, _read_config
 from .distributed import _process_count
 from .errors import UserError
 from .flags import RunArgs
+from .logs import _lock
 
 
 def _script(args: RunArgs) -> Path:
@@ -28,12 +31,20 @@ def _script(args: RunArgs) -> Path:
     return Path(f"{args.algo}.py")
 
 
-def _launcher(args: RunArgs) -> list[str]:
-    """The words that start the script again."""
-    script = _script(args)
-    if type(args).__module__.startswith("plainrl."):
-        return ["plainrl", script.stem]
-    return ["python", sys.argv[0] if type(args).__module__ == "__main__" else str(script)]
+def _resume_command(args: RunArgs, folder: Path) -> str:
+    script, module = _script(args), type(args).__module__
+    words = ["python", sys.argv[0] if module == "__main__" else str(script)]
+    if _process_count() > 1:
+        here = int(os.environ.get("LOCAL_WORLD_SIZE", _process_count()))
+        words[:1] = ["torchrun", f"--nproc-per-node={here}"]
+        if here < _process_count():
+            return (
+                f"start torchrun on each host as before, with --resume {shlex.quote(str(folder))}"
+            )
+    elif module.startswith("plainrl."):
+        words = ["plainrl", script.stem]
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join([*words, "--resume", str(folder)])
 
 
 def _safe_name(text: str) -> str:
@@ -67,6 +78,8 @@ def _run_folder(path: str) -> Path:
 def _resumed(path: str, algo: str) -> list[dict[str, Any]]:
     """What each process needs to go on with a saved run."""
     folder = _run_folder(path)
+    with suppress(OSError), (folder / "metrics.csv").open("r+") as file:
+        _lock(file, folder)  # a process that is still saving would outdate what is read here
     config, saved = _read_config(folder, algo), _read_checkpoint(folder, algo)
     if "processes" not in saved:
         raise UserError(f"{folder}/checkpoint.pt holds only an agent: start a new run")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -17,6 +17,20 @@ def _say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
+def _lock(file: IO[str], folder: Path) -> None:
+    """Claim a run's metrics.csv, and so its folder, for as long as the file is open."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise UserError(f"another process is training in {folder}: stop it first") from None
+        except OSError:
+            pass  # a network file system without locks
+
+
 class _Logs:
     def __init__(self, folder: Path, step: int) -> None:
         """Open the logs at `step`, dropping what a killed run measured after its checkpoint."""
@@ -25,16 +39,7 @@ class _Logs:
         self._latest: dict[str, int] = {}
         self._file = (folder / "metrics.csv").open("a+", newline="", encoding="utf-8")
         self._csv = csv.writer(self._file, lineterminator="\n")
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._file.close()
-                raise UserError(f"another process is training in {folder}: stop it first") from None
-            except OSError:
-                pass  # a network file system without locks
+        _lock(self._file, folder)
         with self._writing():
             # TensorBoard's files are rebuilt from the table, so that the two always agree.
             for events in folder.glob("events.out.tfevents.*"):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import shlex
 import signal
 import sys
 import threading
@@ -22,6 +21,7 @@ from tqdm import tqdm
 from .atari import _atari_protocol, _describe_protocol
 from .checkpoints import (
     _FORMAT,
+    _on_cpu,
     _random_state,
     _read_checkpoint,
     _replacing,
@@ -30,7 +30,7 @@ from .checkpoints import (
     _set_random_state,
     _write_json,
 )
-from .device import _cores, _has_bfloat16, _pick_device, _tune_process
+from .device import _check_compiler, _cores, _has_bfloat16, _pick_device, _tune_process
 from .distributed import _deal, _gather, _join, _largest, _leave, _process_count, _rank
 from .envs import Envs, Step, _env_seeds, _probe, evaluate
 from .errors import RunError, UserError, _plain_errors
@@ -44,7 +44,7 @@ from .flags import (
     _Presets,
     _validate,
 )
-from .folder import _describe_run, _launcher, _make_folder, _resumed, _run_folder, _script
+from .folder import _describe_run, _make_folder, _resume_command, _resumed, _run_folder, _script
 from .logs import _Logs, _say
 from .spaces import Spec, _check_actions
 
@@ -88,7 +88,7 @@ class Run(Generic[_ArgsT]):
         self._first_score: float | None = None
         self._best = -math.inf
         self._warned: set[str] = set()
-        self._signal = 0
+        self._signal = 0  # written by the handler alone, so that none is lost
         self._stop_reason = "total_timesteps"
         self._eval_envs: Envs | None = None
         with ExitStack() as self._cleanup:
@@ -113,6 +113,8 @@ class Run(Generic[_ArgsT]):
         """`function`, compiled whole if --compile is on, with CUDA graphs on a GPU."""
         if not self.args.compile:
             return function
+        _check_compiler(self.device)
+        torch.compiler.reset()  # or earlier runs would count toward the limit on recompiling
         mode = "reduce-overhead" if self.device.type == "cuda" else None
         return cast(_Function, torch.compile(function, fullgraph=True, dynamic=False, mode=mode))
 
@@ -153,11 +155,11 @@ class Run(Generic[_ArgsT]):
         if self._leader and not (over or late or self._signal) and self._evaluation_is_due():
             reached = self._evaluate_on_the_way()
         save = now - self._saved_time >= 60 * args.checkpoint_minutes
-        self._signal, *decisions = _largest(self._signal, late, reached, save)
+        agreed_signal, *decisions = _largest(self._signal, late, reached, save)
         late, reached, save = map(bool, decisions)
-        if self._signal:
+        if agreed_signal:
             self._save()
-            self._exit_on_signal()
+            self._exit_on_signal(agreed_signal)
         if reached or (late and not over):
             self._stop_reason = "stop_at_return" if reached else "max_minutes"
         elif save and not over:
@@ -198,8 +200,7 @@ class Run(Generic[_ArgsT]):
         self._save()
         result: dict[str, Any] = _deal(lambda: [self._write_result()] * _process_count())
         if not result:
-            self._signal = self._signal or signal.SIGINT
-            self._exit_on_signal()
+            self._exit_on_signal(self._signal or signal.SIGINT)
         return result
 
     def _set_up(self, args: _ArgsT, presets: _Presets, actions: str) -> None:
@@ -414,18 +415,17 @@ class Run(Generic[_ArgsT]):
             "seconds": self._seconds(),
         }
         with _replacing(self.folder / name) as file:
-            torch.save(header | content, file)
+            torch.save(_on_cpu(header | content), file)
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C doesn't wait for the checkpoint
         self._signal = number
 
-    def _exit_on_signal(self) -> None:
+    def _exit_on_signal(self, number: int) -> None:
         if self._leader:
             self._bar.close()
-            command = [*_launcher(self.args), "--resume", str(self.folder)]
-            if _process_count() > 1:
-                command = ["torchrun", f"--nproc-per-node={_process_count()}", *command[1:]]
-            _say(f"Saved at step {self.step:,}. To go on: {shlex.join(command)}")
-        raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + self._signal)
+            _say(
+                f"Saved at step {self.step:,}. To go on: {_resume_command(self.args, self.folder)}"
+            )
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

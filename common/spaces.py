@@ -51,8 +51,9 @@ def _is_image(space: gym.Space[Any]) -> bool:
     if not isinstance(space, gym.spaces.Box) or not 2 <= len(space.shape) <= 4:
         return False
     side = min(_to_planes(space.low).shape[1:])
-    # Images are rounded to 256 levels, which a small table of floats would not survive.
-    return space.is_bounded() and side >= (16 if space.dtype.kind == "f" else 5)
+    # Images are rounded to 256 levels, which a wide range or a table of floats would not survive.
+    narrow = float(space.high.max()) - float(space.low.min()) <= 255
+    return narrow and side >= (16 if space.dtype.kind == "f" else 5)
 
 
 def _encode(obs: Any, space: Any, image: bool) -> np.ndarray:

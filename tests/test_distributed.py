@@ -123,7 +123,7 @@ def test_two_hosts_stop_together_survive_a_kill_and_resume(hosts):
     nodes = launch("--run-dir=run", *words(brief("dqn")), "--total-timesteps=1e9")
     wait_for(is_learning, nodes[0])
     nodes[1].send_signal(signal.SIGINT)  # Ctrl-C on the host that writes nothing
-    assert "To go on: torchrun" in finish(nodes[0], None)
+    assert "To go on: start torchrun on each host" in finish(nodes[0], None)
     assert "dqn on" not in finish(nodes[1], None)
     step = checkpoint()["step"]
     assert step >= 1000 and len(checkpoint()["processes"]) == 2

@@ -119,6 +119,15 @@ def test_prepare_obs_gives_what_training_saw(kwargs, shape):
     assert torch.equal(prepare_obs(env.reset(seed=7)[0], env.observation_space), obs)
 
 
+def test_an_env_that_shares_a_games_name_is_gymnasiums():
+    assert Envs("Blackjack-v1").spec.obs_shape == (32 + 11 + 2,)
+
+
+def test_a_table_with_a_wide_range_is_not_rounded_to_an_image():
+    table = np.arange(25).reshape(5, 5)
+    assert prepare_obs(table, gym.spaces.Box(0, 65536, (5, 5), int)).tolist() == [list(range(25))]
+
+
 def test_channels_are_moved_not_reshaped():
     image = np.zeros((8, 9, 3), np.uint8)
     image[1, 2, 0] = 255

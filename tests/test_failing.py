@@ -48,6 +48,10 @@ def refusal(command, monkeypatch, capsys):
         ("dqn --env-id Pong-v4", "ALE/Pong-v5"),
         ("dqn --env-id LunarLander-v2", "LunarLander-v3"),
         ("dqn --env-id nowhere:Env-v0", "nowhere"),
+        ("dqn --env-id ./my_envs.py:Env-v0", "module's name"),
+        ("dqn --start-e 0.5 --exploration-steps 9", "within the warm-up"),
+        ("ddpg --preset paper --exploration-noise 0.9", "within the warm-up"),
+        ("dqn --compile --device cpu", "C++ compiler"),
         ("dqn --env-id Pendulum-v1", "ddpg, ppo or a2c"),
         ("ddpg --env-id CartPole-v1", "dqn, c51"),
         ("""ddpg --env-id toy_envs:Random-v0 --env-kwargs '{"actions": "unbounded"}'""", "ppo or"),
@@ -88,6 +92,7 @@ def refusal(command, monkeypatch, capsys):
     ],
 )
 def test_a_mistake_gets_its_cause_and_leaves_no_folder(command, cause, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
     assert cause in refusal(command, monkeypatch, capsys)
     assert not list(Path().iterdir())
 
@@ -146,6 +151,20 @@ def test_a_signal_saves_and_prints_a_resume_command_that_works(number):
     assert "Traceback" not in output and step >= 1000
     assert command == ["python", str(ENDLESS[0]), "--resume", "a run"]
     assert dqn.train(dqn.Args(resume="a run", total_timesteps=step + 64))["steps"] == step + 64
+
+
+def test_a_signal_that_arrives_while_the_processes_confer_is_not_lost(monkeypatch):
+    signals = [signal.SIGTERM]
+
+    def confer(*values):
+        while signals:
+            signal.raise_signal(signals.pop())
+        return list(values)
+
+    monkeypatch.setattr("common.run._largest", confer)
+    with pytest.raises(SystemExit, match="143"):
+        train(dqn)
+    assert checkpoint()["step"] == 4
 
 
 def test_kill_9_in_the_middle_of_a_save_leaves_the_last_checkpoint_whole():

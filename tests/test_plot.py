@@ -47,8 +47,8 @@ def test_real_runs_are_labelled_by_the_flags_that_differ():
 
 def test_two_scripts_are_labelled_by_name_alone():
     for script in (dqn, ppo):
-        script.train(script.Args(total_timesteps=16, eval_episodes=1))
-    assert list(groups()["CartPole-v1"]) == ["dqn", "ppo"]
+        script.train(script.Args(total_timesteps=16, eval_episodes=1, exp_name="mine"))
+    assert list(groups()["CartPole-v1"]) == ["dqn mine", "ppo mine"]
 
 
 def test_the_table_is_over_seeds_or_else_over_episodes():
@@ -105,9 +105,9 @@ def test_unfinished_runs_are_drawn_and_damaged_ones_named(x, out, capsys):
 
 def test_a_users_text_stays_text():
     name = r"=SUM(A1)|<b>$\bad{$"
-    fake_run([-1], name=name)
+    fake_run([-1], name=name, env="=1+1-v1")
     for table in ("t.md", "t.csv"):
         plot.main(["runs", "--table", table])
-    assert r"| =SUM(A1)\|\<b\>\$\\bad{\$ | -1.00 |" in Path("t.md").read_text()
+    assert r"| dqn =SUM(A1)\|\<b\>\$\\bad{\$ | -1.00 |" in Path("t.md").read_text()
     [row] = csv.DictReader(Path("t.csv").read_text().splitlines())
-    assert (row["group"], row["mean"]) == (f"'{name}", "-1.0")
+    assert (row["env"], row["group"], row["mean"]) == ("'=1+1-v1", f"dqn {name}", "-1.0")

@@ -53,7 +53,8 @@ def test_every_preset_sets_every_flag_and_leaves_the_extensions_off(script):
     fields = dataclasses.fields(script.Args)
     needed = {f.name for f in fields if f.default is None and type(None) not in get_args(f.type)}
     for preset in script.PRESETS.values():
-        assert needed - {"terminal_on_life_loss"} <= preset.keys() <= {f.name for f in fields}
+        # A flag with a default of its own could not be set back to it from Python.
+        assert needed - {"terminal_on_life_loss", "precision"} <= preset.keys() <= needed
         assert not {"double", "dueling", "noisy", "per", "n_step"} & preset.keys()
 
 
@@ -163,6 +164,8 @@ def test_a_score_stops_the_run_and_a_fresh_one_is_reported():
 def test_a_time_limit_stops_the_run():
     result = train(dqn, total_timesteps=10**9, max_minutes=0.005)
     assert result["stop_reason"] == "max_minutes" and checkpoint()["step"] == result["steps"]
+    dqn.train(dqn.Args(resume="run", total_timesteps=result["steps"] + 8))
+    assert checkpoint()["args"]["max_minutes"] is None  # the limit was that command's
 
 
 @scripts(*ALL)

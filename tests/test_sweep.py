@@ -25,6 +25,14 @@ def test_a_dry_run_lists_every_combination_with_text_kept_whole(capsys):
     assert not list(Path().iterdir())
 
 
+def test_an_edited_script_does_not_inherit_the_old_ones_runs():
+    folders = set()
+    for text in ("first", "first", "second"):
+        Path("mine.py").write_text(text)
+        folders.add(sweep.make_jobs(sweep.Options(["mine.py"]), [])[0].folder)
+    assert len(folders) == 2
+
+
 def test_a_sweep_is_stopped_resumed_and_not_held_up_by_a_failure():
     flags = words(brief("dqn") | {"total_timesteps": 6000, "train_frequency": 32})
     command = [ROOT / "tools/sweep.py", "--algos", "dqn", "--seeds", "1", "--jobs", "1", "--out=s"]

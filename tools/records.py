@@ -18,7 +18,12 @@ import numpy as np
 # Flags that don't change what a run learns, and so never part two groups.
 INCIDENTAL = {
     *("seed", "env_id", "run_dir", "resume", "exp_name", "device", "threads", "compile"),
-    *("buffer_device", "checkpoint_minutes", "eval_every", "eval_episodes", "max_minutes"),
+    *(
+        "buffer_device",
+        "checkpoint_minutes",
+        "eval_every",
+        "eval_episodes",
+    ),
     *("track", "wandb_project_name", "wandb_entity"),
 }
 
@@ -26,7 +31,7 @@ INCIDENTAL = {
 @dataclass
 class Record:
     folder: Path
-    name: str  # the run's --exp-name, which by default is its script's
+    name: str  # the script's, and the --exp-name if there is one
     env: str
     game: str | None  # the emulator's name for an Atari game
     seed: int
@@ -76,7 +81,7 @@ def read_record(folder: Path) -> Record:
         raise ValueError("a score is not a number")
     return Record(
         folder=folder,
-        name=args["exp_name"],
+        name=" ".join(dict.fromkeys([config["script"], args["exp_name"]])),
         env=env,
         game=game,
         seed=args["seed"],

@@ -26,7 +26,7 @@ from common.errors import RunError, UserError, _plain_errors
 from common.flags import _cli
 from common.folder import _safe_name
 from tools import plot
-from tools.scripts import script_path
+from tools.scripts import ALGOS, script_path
 
 SET_BY_SWEEP = {"--seed": "--seeds", "--env-id": "--env-ids", "--run-dir": "--out"}
 
@@ -56,9 +56,8 @@ class Job(NamedTuple):
         return (self.folder / "result.json").exists()
 
     def command(self) -> list[str]:
-        if (self.folder / "checkpoint.pt").exists():
-            return [sys.executable, str(self.script), f"--resume={self.folder}"]
-        return [sys.executable, str(self.script), *self.flags, f"--run-dir={self.folder}"]
+        where = "--resume" if (self.folder / "checkpoint.pt").exists() else "--run-dir"
+        return [sys.executable, str(self.script), *self.flags, f"{where}={self.folder}"]
 
 
 def choices(entry: str) -> list[str]:
@@ -93,8 +92,9 @@ def make_jobs(options: Options, shared: list[str]) -> list[Job]:
         for name in (flag.split("=")[0].replace("_", "-") for flag in flags):
             if name in SET_BY_SWEEP:
                 raise UserError(f"the sweep sets each run's {name}: use {SET_BY_SWEEP[name]}")
-        # The digest parts runs that the readable words can't, so that none is taken for another.
-        digest = hashlib.sha256(json.dumps([script, env, flags]).encode()).hexdigest()[:8]
+        # The digest parts runs that the readable words can't, an edited script's among them.
+        source = script if script in ALGOS else script_path(script).read_bytes().hex()
+        digest = hashlib.sha256(json.dumps([source, env, flags]).encode()).hexdigest()[:8]
         label = "_".join([Path(script).stem, *(value.lstrip("-") for value in values)])
         folder = options.out / f"{_safe_name(env)}__{_safe_name(label)}__{seed}__{digest}"
         flags = [f"--env-id={env}", f"--seed={seed}", "--threads=1", *flags]
@@ -141,7 +141,8 @@ def run_jobs(jobs: list[Job], slots: int) -> list[Job]:
                 print(f"[{done}/{len(jobs)}] {job.folder.name} {outcome}", file=sys.stderr)
     finally:
         for _, process in running.values():
-            process.terminate()  # each saves its checkpoint
+            if sys.platform != "win32":  # there it would kill a run that Ctrl-C has told to save
+                process.terminate()  # each saves its checkpoint
         for _, process in running.values():
             process.wait()
         if running:

@@ -97,7 +97,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_every": 30_000,
     },
     "pixels": {
-        "total_timesteps": 450_000,
+        "total_timesteps": 400_000,
         "num_envs": 16,
         "terminal_on_life_loss": True,
         "network": "small",
@@ -109,7 +109,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
         "weight_decay": 0.1,
-        "buffer_size": 200_000,
+        "buffer_size": 350_000,
         "batch_size": 64,
         "learning_starts": 5000,
         "train_frequency": 24,
@@ -117,7 +117,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "end_e": 0.01,
         "exploration_steps": 45_000,
         "eval_epsilon": 1e-3,
-        "eval_every": 225_000,
+        "eval_every": 200_000,
     },
     "paper": {
         "total_timesteps": 50_000_000,

@@ -12,8 +12,6 @@ os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true",
     WANDB_X_DISABLE_META="true", WANDB_X_DISABLE_MACHINE_INFO="true", SDL_AUDIODRIVER="dummy",
 )  # fmt: skip
-for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
-    os.environ.pop(name, None)
 
 
 def pytest_addoption(parser):
@@ -50,5 +48,7 @@ def script(request):
 @pytest.fixture(autouse=True)
 def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+        os.environ.pop(name, None)
     torch.manual_seed(0)
     torch.set_num_threads(1)

@@ -62,7 +62,10 @@ class Panel:
             self.text(12, base - row / 2, name, colour if index == action else TEXT)
             if not distributional:
                 self.pen.rectangle((LEFT, base - 0.8 * row, max(mean, LEFT), base - 2), colour)
-                self.text(RIGHT, base - row / 2, f"{values[index]:.2f}", anchor="rm")
+                value, middle = f"{values[index]:.2f}", (LEFT + 6, base - 0.4 * row)
+                self.pen.text(
+                    middle, value, TEXT, self.font, "lm", stroke_width=2, stroke_fill=BACKGROUND
+                )
                 continue
             outline = zip(pixels.tolist(), (base - densities[index]).tolist(), strict=True)
             self.pen.polygon([(LEFT, base), *outline, (RIGHT, base)], colour)

@@ -157,6 +157,8 @@ def wants_pictures(options: Options) -> bool:
         options.window = False
     if (watching := bool(options.video or options.window)) and not has_extra:
         raise _missing_extra("watching", "video", "pillow imageio-ffmpeg pygame-ce")
+    if options.video:  # or pygame, which draws many envs, would look for a display
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     if options.seconds is not None and not watching:
         raise UserError("--seconds has no effect without a window or --video: leave it out")
     return watching

@@ -52,13 +52,18 @@ class Video:
             import imageio_ffmpeg
 
             # A GIF's palette is chosen from all of its frames, so they are first kept losslessly.
-            lossless = {"codec": "libx264rgb", "pix_fmt_out": "rgb24", "quality": 10}
+            lossless = {
+                "codec": "libx264rgb",
+                "pix_fmt_out": "rgb24",
+                "output_params": ["-qp", "0"],
+            }
             self.writer = imageio_ffmpeg.write_frames(
                 str(self.scratch / "video.mp4"),
                 picture.size,
                 fps=self.rate,
                 macro_block_size=2,
-                **(lossless if self.gif else {"quality": 7}),
+                quality=None if self.gif else 7,
+                **(lossless if self.gif else {}),
             )
             self.writer.send(None)
         self.writer.send(picture.tobytes())

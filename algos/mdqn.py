@@ -78,7 +78,7 @@ class Args(RunArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "control": {
-        "total_timesteps": 120_000,
+        "total_timesteps": 200_000,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 128,
@@ -89,15 +89,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
         "weight_decay": 0.0,
-        "buffer_size": 100_000,
-        "batch_size": 64,
+        "buffer_size": 200_000,
+        "batch_size": 128,
         "learning_starts": 2000,
         "train_frequency": 16,
-        "target_network_frequency": 96,
+        "target_network_frequency": 256,
         "end_e": 0.05,
         "exploration_steps": 30_000,
         "eval_epsilon": 0.0,
-        "eval_every": 30_000,
+        "eval_every": 50_000,
     },
     "pixels": {
         "total_timesteps": 400_000,

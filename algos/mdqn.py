@@ -63,6 +63,7 @@ class Args(RunArgs):
     end_e: Share = PRESET  # ε from --exploration-steps on
     exploration_steps: Count = PRESET  # steps over which ε falls
     eval_epsilon: Share = PRESET  # ε in evaluation
+    kappa: Positive = PRESET  # κ: errors smaller than this are squared, and larger ones are not
     munchausen_temperature: Positive = 0.03  # τ of the softmax policy π = softmax(Q / τ)
     munchausen_alpha: Share = 0.9  # α, the weight of the bonus τ log π(a|s)
     munchausen_clip: NonNegative = 1.0  # τ log π is kept above minus this
@@ -78,7 +79,7 @@ class Args(RunArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "control": {
-        "total_timesteps": 200_000,
+        "total_timesteps": 120_000,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 128,
@@ -89,15 +90,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
         "weight_decay": 0.0,
-        "buffer_size": 200_000,
-        "batch_size": 128,
+        "buffer_size": 120_000,
+        "batch_size": 64,
         "learning_starts": 2000,
         "train_frequency": 16,
-        "target_network_frequency": 256,
-        "end_e": 0.05,
+        "target_network_frequency": 192,
+        "end_e": 0.1,
         "exploration_steps": 30_000,
         "eval_epsilon": 0.0,
-        "eval_every": 50_000,
+        "eval_every": 30_000,
+        "kappa": 100.0,
     },
     "pixels": {
         "total_timesteps": 400_000,
@@ -121,6 +123,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_steps": 45_000,
         "eval_epsilon": 1e-3,
         "eval_every": 200_000,
+        "kappa": 1.0,
     },
     "paper": {
         "total_timesteps": 50_000_000,
@@ -145,6 +148,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_steps": 250_000,
         "eval_epsilon": 1e-3,
         "eval_every": 250_000,
+        "kappa": 1.0,
     },
     "large": {  # for a GPU
         "total_timesteps": 10_000_000,
@@ -168,6 +172,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_steps": 1_000_000,
         "eval_epsilon": 1e-3,
         "eval_every": 500_000,
+        "kappa": 1.0,
     },
 }
 
@@ -190,7 +195,10 @@ class Torso(nn.Module):
                 self.size = width
             self.size = self.layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
             self.offset = nn.Buffer(torch.zeros(1, *spec.obs_shape))  # minus the mean image
-            self.watched = nn.Buffer(torch.zeros(()))
+        else:
+            self.mean = nn.Buffer(torch.zeros(self.size))
+            self.variance = nn.Buffer(torch.ones(self.size))
+        self.watched = nn.Buffer(torch.zeros(()))
         if args.network != "nature":
             width = 256 if spec.pixels else args.hidden_size
             self.layers.extend([nn.Linear(self.size, width), nn.LayerNorm(width), nn.ReLU()])
@@ -203,14 +211,20 @@ class Torso(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def watch(self, obs: Tensor) -> None:
-        """Learn the background. The small network subtracts it, so that what moves stands out."""
+        """Learn from the warm-up what is usual, so that `forward` can make the rest stand out."""
+        share, mean = 1 / self.watched.add_(1), mean_over_processes(obs.float().mean(0))
         if self.network == "small":
-            self.watched.add_(1)
-            self.offset.lerp_(mean_over_processes(obs.float().mean(0)) / -64, 1 / self.watched)
+            self.offset.lerp_(mean / -64, share)
+        elif self.network == "mlp":
+            variance = mean_over_processes((obs - mean).square().mean(0))
+            self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+            self.mean.lerp_(mean, share)
 
     def forward(self, obs: Tensor) -> Tensor:
         bfloat16 = self.low_precision and self.training
-        if self.network != "mlp":
+        if self.network == "mlp":  # ε keeps a feature that barely moved from growing over tenfold
+            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01)
+        else:
             offset = self.offset.bfloat16() if bfloat16 else self.offset
             obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)
         with autocast(obs, enabled=bfloat16):
@@ -334,7 +348,7 @@ def compute_loss(
     """The loss, each step's priority, and metrics."""
     targets = compute_targets(agent, target, batch, args)
     values = pick(agent.q_values(batch.obs), batch.actions)
-    losses = F.huber_loss(values, targets, reduction="none")  # [batch]
+    losses = F.huber_loss(values, targets, reduction="none", delta=args.kappa)  # [batch]
     priorities = (targets - values.detach()).abs()
     metrics = {"losses/q_values": values.detach().mean()}
     return (batch.weights * losses).mean(), priorities, metrics

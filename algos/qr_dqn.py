@@ -77,7 +77,7 @@ class Args(RunArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "control": {
-        "total_timesteps": 200_000,
+        "total_timesteps": 120_000,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 128,
@@ -88,15 +88,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
         "weight_decay": 0.0,
-        "buffer_size": 200_000,
-        "batch_size": 128,
+        "buffer_size": 120_000,
+        "batch_size": 64,
         "learning_starts": 2000,
         "train_frequency": 16,
-        "target_network_frequency": 256,
-        "end_e": 0.05,
+        "target_network_frequency": 192,
+        "end_e": 0.1,
         "exploration_steps": 30_000,
         "eval_epsilon": 0.0,
-        "eval_every": 50_000,
+        "eval_every": 30_000,
         "num_quantiles": 16,
     },
     "pixels": {
@@ -193,7 +193,10 @@ class Torso(nn.Module):
                 self.size = width
             self.size = self.layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
             self.offset = nn.Buffer(torch.zeros(1, *spec.obs_shape))  # minus the mean image
-            self.watched = nn.Buffer(torch.zeros(()))
+        else:
+            self.mean = nn.Buffer(torch.zeros(self.size))
+            self.variance = nn.Buffer(torch.ones(self.size))
+        self.watched = nn.Buffer(torch.zeros(()))
         if args.network != "nature":
             width = 256 if spec.pixels else args.hidden_size
             self.layers.extend([nn.Linear(self.size, width), nn.LayerNorm(width), nn.ReLU()])
@@ -206,14 +209,20 @@ class Torso(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def watch(self, obs: Tensor) -> None:
-        """Learn the background. The small network subtracts it, so that what moves stands out."""
+        """Learn from the warm-up what is usual, so that `forward` can make the rest stand out."""
+        share, mean = 1 / self.watched.add_(1), mean_over_processes(obs.float().mean(0))
         if self.network == "small":
-            self.watched.add_(1)
-            self.offset.lerp_(mean_over_processes(obs.float().mean(0)) / -64, 1 / self.watched)
+            self.offset.lerp_(mean / -64, share)
+        elif self.network == "mlp":
+            variance = mean_over_processes((obs - mean).square().mean(0))
+            self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+            self.mean.lerp_(mean, share)
 
     def forward(self, obs: Tensor) -> Tensor:
         bfloat16 = self.low_precision and self.training
-        if self.network != "mlp":
+        if self.network == "mlp":  # ε keeps a feature that barely moved from growing over tenfold
+            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01)
+        else:
             offset = self.offset.bfloat16() if bfloat16 else self.offset
             obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)
         with autocast(obs, enabled=bfloat16):

@@ -10,7 +10,18 @@ from common.run import Run
 import numpy as np
 import pytest
 import torch
-from helpers import BOX_VECTORS, POLICY, close, make_agent, make_args, random_batch, scripts, train
+from helpers import (
+    BOX_VECTORS,
+    POLICY,
+    VALUE,
+    checkpoint,
+    close,
+    make_agent,
+    make_args,
+    random_batch,
+    scripts,
+    train,
+)
 from torch import nn, tensor
 from torch.distributions import Categorical
 
@@ -140,6 +151,18 @@ def test_statistics_are_saved_and_frozen(script):
     agent = script.load("run")
     agent.act(tensor([[50.0]]))
     close(agent.inputs(tensor([[1.5]])), [[2]], "statistics are not saved, or move in acting")
+
+
+@scripts(*VALUE, "ddpg")
+def test_the_warm_ups_statistics_are_saved_and_shared_with_the_target(script):
+    kwargs = {"box": script.Args.algo == "ddpg"}
+    train(script, env_id="toy_envs:Counter-v0", env_kwargs=kwargs)  # observations are 0 or 1
+    agent, parts = script.load("run"), checkpoint()["parts"]
+    torso = getattr(agent, "actor", agent).torso
+    torso.layers = nn.Identity()
+    close(torso(tensor([[1.5]])), [[0.26**-0.5]], "statistics are not saved, or not applied")
+    for name in (name for name in parts["agent"] if name.endswith(("mean", "variance"))):
+        close(parts["target"][name], parts["agent"][name], "the target sees other inputs")
 
 
 @scripts("ddpg", *POLICY)

@@ -105,7 +105,8 @@ def test_a_terminal_step_does_not_bootstrap(script):
 
 @scripts(*VALUE)
 def test_weights_scale_each_steps_loss_and_never_its_priority(script):
-    agent, args = rigged(script, [[[1, 1], [0, 0], [0, 0]], [[0, 0]] * 3])
+    flags = {"kappa": 1.0} if hasattr(script.Args, "kappa") else {}
+    agent, args = rigged(script, [[[1, 1], [0, 0], [0, 0]], [[0, 0]] * 3], **flags)
 
     def loss(weights):
         torch.manual_seed(0)

@@ -82,7 +82,7 @@ class Args(RunArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "control": {
-        "total_timesteps": 120_000,
+        "total_timesteps": 100_000,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 128,
@@ -93,7 +93,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
         "weight_decay": 0.0,
-        "buffer_size": 120_000,
+        "buffer_size": 100_000,
         "batch_size": 64,
         "learning_starts": 2000,
         "train_frequency": 16,
@@ -101,7 +101,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "end_e": 0.1,
         "exploration_steps": 30_000,
         "eval_epsilon": 0.0,
-        "eval_every": 30_000,
+        "eval_every": 25_000,
         "n_atoms": 101,
         "v_min": -150.0,
         "v_max": 150.0,

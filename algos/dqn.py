@@ -63,7 +63,7 @@ class Args(RunArgs):
     end_e: Share = PRESET  # ε from --exploration-steps on
     exploration_steps: Count = PRESET  # steps over which ε falls
     eval_epsilon: Share = PRESET  # ε in evaluation
-    kappa: Positive = PRESET  # κ: errors smaller than this are squared, and larger ones are not
+    kappa: Positive = PRESET  # κ: smaller errors are squared, and larger ones are not
 
     def check(self) -> None:
         super().check()
@@ -76,7 +76,7 @@ class Args(RunArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "control": {
-        "total_timesteps": 120_000,
+        "total_timesteps": 100_000,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 128,
@@ -87,7 +87,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
         "weight_decay": 0.0,
-        "buffer_size": 120_000,
+        "buffer_size": 100_000,
         "batch_size": 64,
         "learning_starts": 2000,
         "train_frequency": 16,
@@ -95,7 +95,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "end_e": 0.1,
         "exploration_steps": 30_000,
         "eval_epsilon": 0.0,
-        "eval_every": 30_000,
+        "eval_every": 25_000,
         "kappa": 100.0,
     },
     "pixels": {

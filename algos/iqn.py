@@ -69,7 +69,7 @@ class Args(RunArgs):
     num_policy_quantiles: Count = PRESET  # K, fractions that the policy averages over
     cvar: Share = 1.0  # η: act on the mean of this worst share of returns; 1 is risk-neutral
     num_cosines: Count = PRESET  # in the embedding of τ; fewer make the quantile function smoother
-    kappa: NonNegative = 1.0  # κ: errors smaller than this are squared; 0 is the pure quantile loss
+    kappa: NonNegative = PRESET  # κ: smaller errors are squared; 0 is the pure quantile loss
     munchausen: bool = False  # the targets of mdqn.py, for quantiles (Vieillard et al. 2020)
     munchausen_temperature: Positive = 0.03  # τ of the softmax policy π = softmax(Q / τ)
     munchausen_alpha: Share = 0.9  # α, the weight of the bonus τ log π(a|s)
@@ -91,7 +91,7 @@ class Args(RunArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "control": {
-        "total_timesteps": 120_000,
+        "total_timesteps": 100_000,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 128,
@@ -102,7 +102,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
         "weight_decay": 0.0,
-        "buffer_size": 120_000,
+        "buffer_size": 100_000,
         "batch_size": 64,
         "learning_starts": 2000,
         "train_frequency": 16,
@@ -110,7 +110,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "end_e": 0.1,
         "exploration_steps": 30_000,
         "eval_epsilon": 0.0,
-        "eval_every": 30_000,
+        "eval_every": 25_000,
+        "kappa": 20.0,
         "num_quantiles": 8,
         "num_cosines": 4,
         "num_policy_quantiles": 8,
@@ -137,6 +138,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_steps": 45_000,
         "eval_epsilon": 1e-3,
         "eval_every": 200_000,
+        "kappa": 1.0,
         "num_quantiles": 8,
         "num_cosines": 4,
         "num_policy_quantiles": 8,
@@ -164,6 +166,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_steps": 1_000_000,
         "eval_epsilon": 1e-3,
         "eval_every": 250_000,
+        "kappa": 1.0,
         "num_quantiles": 64,
         "num_cosines": 64,
         "num_policy_quantiles": 32,
@@ -190,6 +193,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_steps": 1_000_000,
         "eval_epsilon": 1e-3,
         "eval_every": 500_000,
+        "kappa": 1.0,
         "num_quantiles": 32,
         "num_cosines": 64,
         "num_policy_quantiles": 32,

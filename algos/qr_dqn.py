@@ -64,7 +64,7 @@ class Args(RunArgs):
     exploration_steps: Count = PRESET  # steps over which ε falls
     eval_epsilon: Share = PRESET  # ε in evaluation
     num_quantiles: Count = PRESET  # N, quantiles for each action
-    kappa: NonNegative = 1.0  # κ: errors smaller than this are squared; 0 is the pure quantile loss
+    kappa: NonNegative = PRESET  # κ: smaller errors are squared; 0 is the pure quantile loss
 
     def check(self) -> None:
         super().check()
@@ -77,7 +77,7 @@ class Args(RunArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "control": {
-        "total_timesteps": 120_000,
+        "total_timesteps": 100_000,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 128,
@@ -88,7 +88,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "cosine",
         "optimizer_eps": 1e-5,
         "weight_decay": 0.0,
-        "buffer_size": 120_000,
+        "buffer_size": 100_000,
         "batch_size": 64,
         "learning_starts": 2000,
         "train_frequency": 16,
@@ -96,7 +96,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "end_e": 0.1,
         "exploration_steps": 30_000,
         "eval_epsilon": 0.0,
-        "eval_every": 30_000,
+        "eval_every": 25_000,
+        "kappa": 20.0,
         "num_quantiles": 16,
     },
     "pixels": {
@@ -121,6 +122,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_steps": 45_000,
         "eval_epsilon": 1e-3,
         "eval_every": 200_000,
+        "kappa": 1.0,
         "num_quantiles": 16,
     },
     "paper": {
@@ -146,6 +148,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_steps": 1_000_000,
         "eval_epsilon": 1e-3,
         "eval_every": 250_000,
+        "kappa": 1.0,
         "num_quantiles": 200,
     },
     "large": {  # for a GPU
@@ -170,6 +173,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "exploration_steps": 1_000_000,
         "eval_epsilon": 1e-3,
         "eval_every": 500_000,
+        "kappa": 1.0,
         "num_quantiles": 200,
     },
 }

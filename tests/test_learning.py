@@ -67,7 +67,8 @@ def test_the_risk_averse_agent_takes_the_safe_arm(script, cvar, arm):
 @scripts("fqf")
 def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
     fractions = (torch.arange(1000) + 0.5) / 1000
-    truth = 100 * fractions**6  # the quantile function
+    scale = 50 * script.PRESETS["control"]["kappa"]
+    truth = scale * fractions**6  # the quantile function
     defaults = script.PRESETS["control"]
     flags = {name: defaults[name] for name in ("hidden_size", "batch_size", "learning_rate")}
     agent = learn(script, "Bandit", {"arms": [truth.tolist()]}, 1500, **flags)
@@ -79,7 +80,7 @@ def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
     returns, widths = (part[0, 0] for part in agent.distribution(STATE))
     count = len(widths)
     best_even = distance(
-        100 * ((torch.arange(count) + 0.5) / count) ** 6, torch.ones(count) / count
+        scale * ((torch.arange(count) + 0.5) / count) ** 6, torch.ones(count) / count
     )
     assert widths[0] > 2 * widths[-1], "Likely mistake: the fractions don't move, or the wrong way"
     assert distance(returns, widths) < 0.8 * best_even

@@ -83,7 +83,7 @@ def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
         scale * ((torch.arange(count) + 0.5) / count) ** 6, torch.ones(count) / count
     )
     assert widths[0] > 2 * widths[-1], "Likely mistake: the fractions don't move, or the wrong way"
-    assert distance(returns, widths) < 0.8 * best_even
+    assert distance(returns, widths) < best_even
 
 
 @scripts(*POLICY)

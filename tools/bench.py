@@ -132,6 +132,9 @@ class Bench:
             meeting = (self.scratch / f"meeting{count}").as_uri()
             groups = [(meeting, rank, count, cores[rank]) for rank in range(count)]
             sides[label] = [self.ours("ppo", args, group) for group in groups]
+        # What two cores give with nothing to exchange: twice this row is the most to hope for.
+        other = self.ours("ppo", args, ((self.scratch / "apart").as_uri(), 0, 1, cores[1]))
+        sides["plainrl, each of two separate runs"] = [*sides["one process"], other]
         self.compare("scaling", sides, threads=1)
 
 

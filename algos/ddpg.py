@@ -11,7 +11,7 @@ Paper: Lillicrap et al. 2016, "Continuous control with deep reinforcement learni
 
 The defaults are tuned to learn in minutes: smaller networks, many envs, fewer updates, Gaussian
 noise and falling rates. --preset paper has the published settings for vector observations. Every
-preset has LayerNorm after the first layer, where the paper has batch normalisation.
+preset has LayerNorm after each hidden layer, where the paper has batch normalisation.
 """
 
 import copy
@@ -199,13 +199,15 @@ class Network(nn.Module):
         width = math.ceil(0.75 * args.hidden_size)  # the paper's layers have 400 and 300 units
         self.torso = Torso(spec, args)
         self.hidden = nn.Linear(self.torso.size + actions_in, width)
+        # Without this, large values push every unit fully on or off, and Q turns linear in a.
+        self.norm = nn.LayerNorm(width)
         self.output = nn.Linear(width, outputs)
         for weight in self.output.parameters():
             nn.init.uniform_(weight, -3e-3, 3e-3)  # so that tanh starts far from its flat ends
 
     def forward(self, obs: Tensor, *actions: Tensor) -> Tensor:
         inputs = torch.cat([self.torso(obs).float(), *actions], dim=1)
-        return self.output(self.hidden(inputs).relu_())
+        return self.output(self.norm(self.hidden(inputs)).relu())
 
 
 class Agent(nn.Module):

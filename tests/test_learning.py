@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import DISTRIBUTIONAL, POLICY, VALUE, close, scripts, train
+from helpers import BOX_VECTORS, DISTRIBUTIONAL, POLICY, VALUE, close, make_agent, scripts, train
 
 STATE = torch.eye(2)[:1]
 
@@ -98,6 +98,14 @@ def test_the_policy_finds_a_small_mdps_best_actions(script):
         num_steps=8 if script.Args.algo == "a2c" else 64,
     )
     close(script.load("run").act(torch.eye(3)), [0, 1, 1], "the advantage's sign, or γ")
+
+
+@scripts("ddpg")
+def test_the_critic_stays_curved_in_the_action_however_large_its_features(script):
+    agent, _ = make_agent(script, BOX_VECTORS)
+    torch.nn.init.constant_(agent.critic.hidden.bias, 100)
+    low, middle, high = agent.value(torch.zeros(3, 6), torch.tensor([[-9.0] * 2, [0, 0], [9, 9]]))
+    assert abs(low + high - 2 * middle) > 1e-4, "Likely mistake: every hidden unit is always on"
 
 
 @scripts("ddpg", *POLICY)

@@ -182,6 +182,7 @@ def test_unbounded_actions_pass_through(script):
 def test_noise_scales_with_each_range_and_decays(script):
     flags = {"exploration_noise": 0.2, "end_noise": 0.0, "exploration_steps": 100}
     agent, args = make_agent(script, BOX_VECTORS, learning_starts=1, **flags)
+    agent.policy = lambda obs: torch.zeros(len(obs), 2)
     noise = script.next_noise(torch.full((8000, 2), 9.0), args)
     actions = agent.to_env(script.explore(agent, torch.zeros(8000, 6), noise, 50, args))
     close(actions.mean(0), [5, 1], "Gaussian noise remembers the last draw", 0.05)

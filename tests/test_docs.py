@@ -23,7 +23,7 @@ def shorten(set_up):
     def shortened(self, args, presets, actions):
         flags = {"total_timesteps": 96}
         if not args.resume:
-            flags |= brief(args.algo) | {"total_timesteps": 96, "num_envs": 1, "eval_episodes": 1}
+            flags |= brief(args.algo) | {"total_timesteps": 96, "num_envs": 2, "eval_episodes": 1}
             if args.env_id[0].isupper() and "-v" not in args.env_id:
                 flags["env_kwargs"] = {"max_num_frames_per_episode": 200}
         vars(args).update(flags)
@@ -46,7 +46,7 @@ def run_program(path, *flags):
 
 def run_two_jobs(jobs, _):
     for job in jobs[:2]:
-        run_program(*job.command()[1:])
+        run_program(*job.command()[1:], "--total-timesteps=96")
     for job in jobs[2:]:
         script = import_script(job.script.stem if job.script.stem in ALL else str(job.script))
         _parse(script.Args, script.PRESETS, job.flags)

@@ -127,7 +127,8 @@ def test_weights_scale_each_steps_loss_and_never_its_priority(script):
 
 @scripts(*DISTRIBUTIONAL)
 def test_errors_of_opposite_sign_do_not_cancel_in_a_priority(script):
-    agent, args = rigged(script, [[[0, 0]] * 3, [[-1, 1]] * 3])
+    flags = {"kappa": 1.0} if hasattr(script.Args, "kappa") else {}
+    agent, args = rigged(script, [[[0, 0]] * 3, [[-1, 1]] * 3], **flags)
     priorities = script.compute_loss(agent, agent, steps([0.0], [1.0]), args)[1]
     assert priorities > 0.1, "Likely mistake: the priority is the mean of signed errors"
 

@@ -7,6 +7,7 @@ python tools/plot.py runs/Pong* --x time --out pong.svg --table pong.csv
 import importlib.util
 import math
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -76,7 +77,8 @@ def draw_env(axes: Any, by_label: dict[str, list[Record]], colours: Any, options
         handles += axes.plot(grid, whole, color=colour, marker="o" if grid[0] == grid[-1] else "")
         axes.fill_between(grid, mean - margin, mean + margin, color=colour, alpha=0.15, linewidth=0)
         axes.plot(grid, lines.T, color=colour, alpha=0.25, linewidth=0.5)
-        labels.append(f"{label} ({len(lines)} seed{'' if len(lines) == 1 else 's'})")
+        seeds = f"{len(lines)} seed{'' if len(lines) == 1 else 's'}"
+        labels.append(textwrap.fill(f"{label} ({seeds})", 70, break_on_hyphens=False))
     if handles:
         axes.legend(handles, labels, fontsize="small", frameon=False)
 

@@ -1,4 +1,4 @@
-"""`@scripts(...)` runs a test on each script named. `--script FILE` runs them on your own copy."""
+"""`@scripts(...)` runs a test on each script named. `--script=FILE` runs them on your own copy."""
 
 import os
 from pathlib import Path

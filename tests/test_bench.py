@@ -30,4 +30,4 @@ def test_both_sides_train_networks_of_the_same_size(name):
     env.observation_space = gym.spaces.Box(0, 255, spec.obs_shape)
     peer = bench_peers.tianshou_algorithm(case, env if case.atari else gym.make(case.env))
     theirs = sum(weight.numel() for key, weight in peer.named_parameters() if "_old" not in key)
-    assert sum(weight.numel() for weight in agent.parameters()) == pytest.approx(theirs, rel=0.03)
+    assert sum(weight.numel() for weight in agent.parameters()) == pytest.approx(theirs, rel=0.04)

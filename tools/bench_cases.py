@@ -58,6 +58,8 @@ def our_args(case: Case) -> dict[str, Any]:
         args |= {"target_network_frequency": TARGET_EVERY, "end_e": EPSILON, "exploration_steps": 1}
     if case.quantiles:
         args["num_quantiles"] = case.quantiles
+    if case.algo in ("iqn", "fqf"):
+        args["num_cosines"] = 64
     if case.algo == "iqn":
         args["num_policy_quantiles"] = case.quantiles
     return args

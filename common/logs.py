@@ -2,12 +2,14 @@
 
 import csv
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
 from .errors import RunError, UserError, _first_line
@@ -44,8 +46,19 @@ class _Logs:
             # TensorBoard's files are rebuilt from the table, so that the two always agree.
             for events in folder.glob("events.out.tfevents.*"):
                 events.unlink()
-            self._board = SummaryWriter(str(folder), purge_step=0, max_queue=1000)
+            # SummaryWriter would wake a thread and reopen the file for each short episode.
+            name = f"events.out.tfevents.{time.time():.6f}"
+            self._board = RecordWriter((folder / name).open("wb"))
+            self._add_event(file_version="brain.Event:2")
+            self._add_event(step=0, session_log={"status": SessionLog.START})  # forget older files
             self._replay_rows(step)
+
+    def _add_event(self, **fields: Any) -> None:
+        self._board.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def _add_scalar(self, name: str, value: float, step: int) -> None:
+        self._add_event(step=step, summary={"value": [{"tag": name, "simple_value": value}]})
+        self._latest[name] = step
 
     def _replay_rows(self, last_step: int) -> None:
         kept = 0
@@ -57,8 +70,7 @@ class _Logs:
                     step, _, name, value = next(csv.reader([line.decode()]))
                     if int(step) > last_step:
                         break
-                    self._board.add_scalar(name, float(value), int(step))
-                    self._latest[name] = int(step)
+                    self._add_scalar(name, float(value), int(step))
                 kept += len(line)
         self._file.truncate(kept)
         if not kept:
@@ -87,8 +99,7 @@ class _Logs:
         with self._writing():
             for name, value in values.items():
                 self._csv.writerow([step, f"{seconds:.2f}", name, f"{value:.10g}"])
-                self._board.add_scalar(name, value, step)
-                self._latest[name] = step
+                self._add_scalar(name, value, step)
         if self._wandb:
             with self._tracking():
                 self._wandb.log({"global_step": step, **values})
@@ -96,6 +107,7 @@ class _Logs:
     def flush(self) -> None:
         with self._writing():
             self._file.flush()
+            self._board.flush()
 
     def close(self) -> None:
         for output in (self._board, self._file):

@@ -141,7 +141,8 @@ def test_a_runs_folder_holds_what_the_docs_say(script):
     assert torch.load("run/best.pt")["eval_return"] == pytest.approx(max(scores))
     board = EventAccumulator("run").Reload()
     for name in ("charts/episodic_return", "charts/episodic_length", "charts/SPS", "losses/loss"):
-        assert [event.step for event in board.Scalars(name)] == [step for step, _ in metric(name)]
+        for event, row in zip(board.Scalars(name), metric(name), strict=True):
+            assert (event.step, event.value) == pytest.approx(row)
     assert same_weights(script.load("run").state_dict(), checkpoint()["parts"]["agent"])
     assert same_weights(
         script.load("run/best.pt").state_dict(), torch.load("run/best.pt")["parts"]["agent"]

@@ -454,8 +454,8 @@ def train(args: Args) -> dict[str, Any]:
             else:
                 anneal(optimizers, run.progress, args)
                 beta = args.per_beta + (1 - args.per_beta) * run.progress
-                for _ in range(run.due(args.train_frequency)):
-                    batch = replay.sample(args.batch_size, beta=beta)
+                updates = run.due(args.train_frequency)
+                for batch in replay.batches(updates, args.batch_size, beta=beta):
                     priorities, metrics = update(agent, target, optimizers, batch, args, loss_fn)
                     replay.update_priorities(batch.indices, priorities)
                     report(run, metrics)

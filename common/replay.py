@@ -8,6 +8,7 @@ the n steps after it are stored, and again once its stack's oldest frame is over
 
 import math
 import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,6 +148,14 @@ class Replay:
         if self._store != self._device:
             batch = Batch._make([*(_to_device(part, self._device) for part in batch[:-1]), slots])
         return batch
+
+    def batches(self, count: int, batch_size: int, *, beta: float = 1.0) -> Iterator[Batch]:
+        """`count` samples. Each is drawn by the priorities as the last one left them."""
+        if count < 2 or self._alpha or self._spec.pixels:
+            yield from (self.sample(batch_size, beta=beta) for _ in range(count))
+        else:  # with nothing to wait for, and little to copy, one draw for all costs far less
+            parts = (part.chunk(count) for part in self.sample(count * batch_size))
+            yield from map(Batch, *parts)
 
     def update_priorities(self, indices: Tensor, priorities: Tensor) -> None:
         """Call this before the next `add`. Of two priorities for one step, the larger counts."""

@@ -72,6 +72,23 @@ def test_steps_are_drawn_in_proportion_to_their_mass():
     close(frequencies(replay, 3), [0.25, 0.25, 0.5], "sampling ignores priorities", 0.01)
 
 
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_batches_have_the_right_count_and_size_and_keep_their_rows_together(count):
+    batches = list(filled(list(range(50))).batches(count, 7))
+    assert len({tuple(batch.indices.tolist()) for batch in batches}) == len(batches) == count
+    for batch in batches:
+        assert {len(part) for part in batch} == {7}
+        close(batch.rewards, batch.obs[:, 0], "rows of different batches are mixed")
+
+
+def test_each_batch_sees_the_priorities_that_the_last_one_left():
+    replay = filled([0] * 3, alpha=1.0)
+    batches = replay.batches(2, 50)
+    next(batches)
+    replay.update_priorities(tensor([0, 1, 2]), tensor([0.0, 1e3, 0]))
+    assert set(next(batches).indices.tolist()) == {1}
+
+
 def test_draws_are_proportional_across_blocks():
     replay = filled([0] * 300, capacity=400, alpha=1.0)
     replay.update_priorities(tensor([0, 127, 128, 299]), tensor([100.0, 200, 304, 100]))

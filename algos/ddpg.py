@@ -7,11 +7,12 @@ step's priority is the critic's absolute TD error.
 Paper: Lillicrap et al. 2016, "Continuous control with deep reinforcement learning".
 
     python algos/ddpg.py --env-id Pendulum-v1
-    python algos/ddpg.py --env-id LunarLanderContinuous-v3 --num-envs 20 --total-timesteps 5e5
+    python algos/ddpg.py --env-id LunarLanderContinuous-v3 --num-envs 20 --total-timesteps 3e5
 
-The defaults are tuned to learn in minutes: smaller networks, many envs, fewer updates, Gaussian
-noise and falling rates. --preset paper has the published settings for vector observations. Every
-preset has LayerNorm after each hidden layer, where the paper has batch normalisation.
+The defaults are tuned to learn in minutes: smaller networks, many envs, fewer updates, 5-step
+returns, Gaussian noise and falling rates. --preset paper has the published settings for vector
+observations. Every preset has LayerNorm after each hidden layer, where the paper has batch
+normalisation, and keeps the actor off the flat ends of its tanh.
 """
 
 import copy
@@ -44,7 +45,7 @@ class Args(RunArgs):
     per: bool = False  # prioritized replay: draw steps with large errors more often
     per_alpha: Share = 0.5  # α: 0 draws evenly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
-    n_step: Count = 1  # rewards to sum before bootstrapping
+    n_step: Count = PRESET  # rewards to sum before bootstrapping
     gamma: Share = PRESET  # γ, the discount
     learning_rate: NonNegative = PRESET  # the critic's, at the start
     actor_learning_rate: NonNegative = PRESET  # the actor's, at the start
@@ -75,6 +76,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 128,
+        "n_step": 5,
         "gamma": 0.99,
         "learning_rate": 1e-3,
         "actor_learning_rate": 5e-4,
@@ -84,7 +86,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "batch_size": 128,
         "learning_starts": 5000,
         "train_frequency": 8,
-        "tau": 0.01,
+        "tau": 0.02,
         "noise": "gaussian",
         "exploration_noise": 0.3,
         "end_noise": 0.1,
@@ -96,6 +98,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_envs": 16,
         "network": "small",
         "hidden_size": 256,
+        "n_step": 5,
         "gamma": 0.99,
         "learning_rate": 3e-4,
         "actor_learning_rate": 1e-4,
@@ -118,6 +121,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "network": "mlp",
         "hidden_size": 400,
         "precision": "float32",
+        "n_step": 1,
         "gamma": 0.99,
         "learning_rate": 1e-3,
         "actor_learning_rate": 1e-4,
@@ -249,8 +253,13 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch) -> tuple[Tensor, Tens
 
 
 def actor_loss(agent: Agent, batch: Batch) -> Tensor:
-    """-Q(s, μ(s)): its gradient moves each action uphill on the critic."""
-    return -(batch.weights * agent.value(batch.obs, agent.policy(batch.obs))).mean()
+    """-Q(s, μ(s)): its gradient moves each action uphill on the critic.
+
+    An output far out on tanh's flat ends would get no gradient again, so it is pulled back.
+    """
+    outputs = agent.actor(batch.obs)  # [batch, actions]
+    overshoot = F.softshrink(outputs, 2.5).square().sum(1)  # tanh(2.5) is 0.99
+    return (batch.weights * (overshoot - agent.value(batch.obs, outputs.tanh()))).mean()
 
 
 def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:

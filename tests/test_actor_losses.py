@@ -215,6 +215,17 @@ def test_the_critics_gradient_stops_at_its_target(script):
 
 
 @scripts("ddpg")
+def test_the_actor_climbs_the_critic_and_is_pulled_back_only_from_tanhs_flat_ends(script):
+    agent, _ = make_agent(script, BOX_VECTORS)
+    outputs = tensor([[0.0, 1.0], [30.0, -30.0]], requires_grad=True)
+    agent.actor.forward, agent.value = lambda obs: outputs, lambda obs, actions: actions.sum(1)
+    batch = random_batch(BOX_VECTORS, 2)._replace(weights=torch.ones(2))
+    slopes = torch.autograd.grad(2 * script.actor_loss(agent, batch), outputs)[0]
+    close(slopes[0], [-1, math.tanh(1) ** 2 - 1], "the gradient is not -dQ/da times tanh's slope")
+    close(slopes[1], [55, -55], "a saturated actor can never come back")
+
+
+@scripts("ddpg")
 def test_the_actors_loss_leaves_the_critic_alone_and_clipping_bounds_a_step(script):
     agent, args = make_agent(script, BOX_VECTORS, max_grad_norm=1e-4)
     before, optimizer = copy.deepcopy(agent), torch.optim.SGD(agent.actor.parameters(), 1000)

@@ -55,7 +55,8 @@ def test_every_preset_sets_every_flag_and_leaves_the_extensions_off(script):
     for preset in script.PRESETS.values():
         # A flag with a default of its own could not be set back to it from Python.
         assert needed - {"terminal_on_life_loss", "precision"} <= preset.keys() <= needed
-        assert not {"double", "dueling", "noisy", "per", "n_step"} & preset.keys()
+        assert not {"double", "dueling", "noisy", "per"} & preset.keys()
+        assert script.Args.algo == "ddpg" or "n_step" not in preset
 
 
 @pytest.mark.parametrize(

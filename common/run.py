@@ -154,6 +154,7 @@ class Run(Generic[_ArgsT]):
             self._write_metrics()
         if self._leader and not (over or late or self._signal) and self._evaluation_is_due():
             reached = self._evaluate_on_the_way()
+            self._logged_time = time.monotonic()  # charts/SPS is the speed of training alone
         save = now - self._saved_time >= 60 * args.checkpoint_minutes
         agreed_signal, *decisions = _largest(self._signal, late, reached, save)
         late, reached, save = map(bool, decisions)
@@ -403,7 +404,7 @@ class Run(Generic[_ArgsT]):
         if self._leader:
             self._logs.flush()
             self._write("checkpoint.pt", parts=self._states(False), processes=processes)
-        self._saved_time = time.monotonic()
+        self._saved_time = self._logged_time = time.monotonic()
 
     def _write(self, name: str, **content: Any) -> None:
         header = {

@@ -5,10 +5,12 @@ import json
 import shutil
 import socket
 import sys
+import types
 from pathlib import Path
 from typing import get_args
 
 from algos import c51, dqn, fqf
+from common import run
 from common.flags import _apply_preset, _parse
 from tools.scripts import import_script
 
@@ -161,6 +163,24 @@ def test_a_score_stops_the_run_and_a_fresh_one_is_reported():
     result = train(dqn, stop_at_return=5.0, eval_every=64)
     assert result["stop_reason"] == "stop_at_return" and result["steps"] <= 64
     assert metric("eval/episodic_return") == [(result["steps"], result["eval_return"])]
+
+
+def test_the_logged_speed_leaves_out_evaluations_and_saves(monkeypatch):
+    clock = [0.0]  # a step takes one second, and a pause a thousand
+
+    def taking(seconds, function):
+        def slowed(*args, **options):
+            clock[0] += seconds
+            return function(*args, **options)
+
+        return slowed
+
+    monkeypatch.setattr(run, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(run.Run, "record", taking(4, run.Run.record))
+    monkeypatch.setattr(run, "evaluate", taking(1000, run.evaluate))
+    monkeypatch.setattr(run.Run, "_write", taking(1000, run.Run._write))
+    train(dqn, num_envs=4, eval_every=64)
+    assert {round(speed, 3) for _, speed in metric("charts/SPS")} == {1}
 
 
 def test_a_time_limit_stops_the_run():

@@ -119,6 +119,7 @@ def test_the_policy_finds_the_best_action_in_asymmetric_bounds(script):
             "num_envs": 16,
             "learning_rate": 1e-2,
             "total_timesteps": 8000,
+            "learning_starts": 1000,
             "train_frequency": 16,
             "batch_size": 64,
             "hidden_size": 64,

@@ -87,7 +87,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "anneal_clip": False,
     },
     "continuous": {
-        "total_timesteps": 614_400,
+        "total_timesteps": 999_424,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 64,
@@ -101,7 +101,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "vf_coef": 0.5,
         "norm_obs": True,
         "norm_reward": True,
-        "eval_every": 200_000,
+        "eval_every": 250_000,
         "num_minibatches": 8,
         "update_epochs": 5,
         "clip_coef": 0.2,

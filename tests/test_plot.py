@@ -69,6 +69,17 @@ def test_the_band_is_students_interval_and_a_short_run_is_not_extended():
     assert np.abs(lines[0] - grid).max() < 3 and np.isnan(lines[1, grid > 210]).all()
 
 
+def test_the_curves_set_the_axis_however_wide_their_band():
+    from matplotlib.figure import Figure
+
+    fake_run([1], 1), fake_run([1], 2)
+    runs, options = groups()["CartPole-v1"], plot.Options(["runs"])
+    for run, level in zip(runs["dqn"], (0, 10), strict=True):
+        run.metrics[options.metric][:, 2] = level  # the band is 5 ± 64
+    plot.draw_env(axes := Figure().add_subplot(), runs, {"dqn": "red"}, options)
+    assert axes.get_ylim() == pytest.approx((0, 10), abs=1)
+
+
 @pytest.mark.parametrize("lead, verdict", [(2, "± 2.3: within noise"), (3, "more than noise")])
 def test_a_difference_is_set_against_the_noise(lead, verdict):
     for seed in (1, 2, 3):

@@ -79,6 +79,8 @@ def draw_env(axes: Any, by_label: dict[str, list[Record]], colours: Any, options
         axes.plot(grid, lines.T, color=colour, alpha=0.25, linewidth=0.5)
         seeds = f"{len(lines)} seed{'' if len(lines) == 1 else 's'}"
         labels.append(textwrap.fill(f"{label} ({seeds})", 70, break_on_hyphens=False))
+    axes.relim()  # to the lines alone: with two or three seeds, a band can dwarf them
+    axes.autoscale_view()
     if handles:
         axes.legend(handles, labels, fontsize="small", frameon=False)
 

@@ -66,7 +66,7 @@ def band(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def draw_env(axes: Any, by_label: dict[str, list[Record]], colours: Any, options: Options) -> None:
-    handles, labels = [], []
+    handles, labels, bands = [], [], []
     for label, runs in by_label.items():
         if not any(options.metric in run.metrics for run in runs):
             continue
@@ -75,12 +75,13 @@ def draw_env(axes: Any, by_label: dict[str, list[Record]], colours: Any, options
         whole = np.where(np.isnan(lines).any(0), np.nan, mean)
         axes.plot(grid, mean, color=colour, linestyle=":")  # seen only where some runs have ended
         handles += axes.plot(grid, whole, color=colour, marker="o" if grid[0] == grid[-1] else "")
-        axes.fill_between(grid, mean - margin, mean + margin, color=colour, alpha=0.15, linewidth=0)
+        bands.append((grid, mean - margin, mean + margin, colour))
         axes.plot(grid, lines.T, color=colour, alpha=0.25, linewidth=0.5)
         seeds = f"{len(lines)} seed{'' if len(lines) == 1 else 's'}"
         labels.append(textwrap.fill(f"{label} ({seeds})", 70, break_on_hyphens=False))
-    axes.relim()  # to the lines alone: with two or three seeds, a band can dwarf them
-    axes.autoscale_view()
+    axes.set_ylim(axes.get_ylim())  # by the lines alone: with few seeds, a band can dwarf them
+    for grid, low, high, colour in bands:
+        axes.fill_between(grid, low, high, color=colour, alpha=0.15, linewidth=0)
     if handles:
         axes.legend(handles, labels, fontsize="small", frameon=False)
 

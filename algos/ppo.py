@@ -250,18 +250,31 @@ class Agent(nn.Module):
         dtype = torch.bfloat16 if self.low_precision and self.training else torch.float32
         return (-scale * self.obs_moments.mean).to(dtype).add(obs, alpha=scale)
 
-    def policy_and_values(self, obs: Tensor) -> tuple[Distribution, Tensor]:
-        """π(·|s), and V(s) as [batch]. The output layers always run in float32."""
+    def features(self, obs: Tensor, encoder: nn.Module | None = None) -> Tensor:
+        """The actor's by default, [batch, hidden]. The output layers always run in float32."""
         inputs = self.inputs(obs)
         with autocast(obs, enabled=self.low_precision and self.training):
-            features = self.encoder(inputs)
-            critic_features = self.critic_encoder(inputs) if self.critic_encoder else features
-        outputs, values = self.actor(features.float()), self.critic(critic_features.float())[:, 0]
-        # Validating a distribution's arguments would wait for the device.
+            return (self.encoder if encoder is None else encoder)(inputs).float()
+
+    def policy(self, features: Tensor) -> Distribution:
+        """π(·|s). Validating a distribution's arguments would wait for the device."""
         if self.spec.discrete:
-            return Categorical(logits=outputs, validate_args=False), values
-        normal = Normal(outputs, self.log_std.exp(), validate_args=False)
-        return Independent(normal, 1, validate_args=False), values
+            return Categorical(logits=self.actor(features), validate_args=False)
+        normal = Normal(self.actor(features), self.log_std.exp(), validate_args=False)
+        return Independent(normal, 1, validate_args=False)
+
+    def draw(self, features: Tensor) -> Tensor:
+        """Actions from π(·|s): `policy(features).sample()`, in far fewer operations."""
+        outputs = self.actor(features)
+        if self.spec.discrete:  # the Gumbel-max trick
+            return (outputs - torch.empty_like(outputs).exponential_().log()).argmax(1)
+        return outputs + self.log_std.exp() * torch.randn_like(outputs)
+
+    def values(self, obs: Tensor, features: Tensor | None = None) -> Tensor:
+        """V(s), [batch]. Given the actor's features, a shared encoder need not run again."""
+        if features is None or self.critic_encoder is not None:
+            features = self.features(obs, self.critic_encoder)
+        return self.critic(features)[:, 0]
 
     def to_env(self, actions: Tensor) -> Tensor:
         """Stretch [-1, 1] over each range that is finite, and clip to the env's bounds."""
@@ -273,7 +286,7 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor) -> Tensor:
         """The likeliest actions, ready for the env."""
-        return self.to_env(self.policy_and_values(obs)[0].mode)
+        return self.to_env(self.policy(self.features(obs)).mode)
 
     forward = act  # what torch.export traces
 
@@ -310,7 +323,8 @@ def policy_loss(ratios: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
 def compute_loss(
     agent: Agent, batch: Rollout, clip: Tensor, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    policy, values = agent.policy_and_values(batch.obs)
+    features = agent.features(batch.obs)
+    policy, values = agent.policy(features), agent.values(batch.obs, features)
     log_ratios = policy.log_prob(batch.actions) - batch.log_probs
     ratios, advantages = log_ratios.exp(), batch.advantages
     if args.norm_adv:
@@ -350,13 +364,6 @@ def anneal(optimizers: dict[str, torch.optim.Optimizer], progress: float, args: 
         optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
 
 
-def draw(policy: Distribution) -> Tensor:
-    """A sample that doesn't wait for the device, as `policy.sample()` may."""
-    if isinstance(policy, Categorical):  # the Gumbel-max trick
-        return (policy.logits - torch.empty_like(policy.logits).exponential_().log()).argmax(1)
-    return policy.rsample()
-
-
 @torch.no_grad()
 def collect(
     run: Run[Args], agent: Agent, obs: Tensor, discounted: np.ndarray
@@ -367,27 +374,25 @@ def collect(
     """
     args, played, outcomes, final_values = run.args, [], [], {}
     for t in range(args.num_steps):
-        policy, values = agent.policy_and_values(obs)
-        actions = draw(policy)
+        features = agent.features(obs)
+        actions = agent.draw(features)
         run.envs.send(agent.to_env(actions))
-        played.append((obs, actions, policy.log_prob(actions), values))
+        played.append((obs, features, actions))
         step = run.envs.recv()
         run.record(step)
         discounted[:] = args.gamma * discounted + step.reward
         outcomes.append((step.reward, discounted.copy(), step.terminal, step.done))
         discounted[step.done] = 0
         if (step.done & ~step.terminal).any():  # after a time limit, `step.obs` is a new episode's
-            final_values[t] = agent.policy_and_values(step.next_obs)[1]
+            final_values[t] = agent.values(step.next_obs)
         obs = step.obs
 
-    all_obs, actions, log_probs, values = (
-        torch.cat(column) for column in zip(*played, strict=True)
-    )
+    all_obs, features, actions = (torch.cat(column) for column in zip(*played, strict=True))
     rewards, sums, terminal, done = (
         torch.from_numpy(np.stack(column)).to(run.device) for column in zip(*outcomes, strict=True)
     )
-    values = values.view_as(rewards)  # [steps, envs]
-    next_values = torch.cat([values[1:], agent.policy_and_values(obs)[1][None]])
+    values = agent.values(all_obs, features).view_as(rewards)  # [steps, envs], all in one pass
+    next_values = torch.cat([values[1:], agent.values(obs)[None]])
     for t, true_values in final_values.items():
         next_values[t] = true_values
     if args.norm_reward:
@@ -395,6 +400,7 @@ def collect(
         rewards = agent.return_moments.standardise(rewards, centre=False)
     advantages = gae(rewards, values, next_values, terminal, done, args)
     returns = advantages + values
+    log_probs = agent.policy(features).log_prob(actions)
     return Rollout(all_obs, actions, log_probs, advantages.flatten(), returns.flatten()), obs
 
 

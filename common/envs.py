@@ -143,8 +143,8 @@ class Envs:
         if chosen.shape != (self.num_envs, *spec.action_shape):
             raise ValueError(f"expected one action for each env, not shape {chosen.shape}")
         if spec.discrete:
-            indices = chosen - spec.first_action
-            if chosen.dtype.kind != "i" or indices.min() < 0 or indices.max() >= spec.num_actions:
+            legal = range(spec.first_action, spec.first_action + spec.num_actions)
+            if chosen.dtype.kind != "i" or not all(action in legal for action in chosen.tolist()):
                 raise ValueError(f"actions {chosen} are not all in the env's action space")
         elif not np.isfinite(chosen).all():
             raise RunError("the agent chose a NaN or an infinity: try a lower --learning-rate")

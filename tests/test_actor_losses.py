@@ -12,13 +12,16 @@ import pytest
 import torch
 from helpers import (
     BOX_VECTORS,
+    PIXELS,
     POLICY,
     VALUE,
+    VECTORS,
     checkpoint,
     close,
     make_agent,
     make_args,
     random_batch,
+    random_obs,
     scripts,
     train,
 )
@@ -56,8 +59,7 @@ def play(script, rig=lambda agent: None, env_kwargs=None, **flags):
 @pytest.mark.parametrize("terminal, last_return", [(False, 2), (True, 1)])
 def test_a_rollout_bootstraps_from_the_final_observation(script, terminal, last_return):
     def value_is_the_count(agent):
-        original = agent.policy_and_values
-        agent.policy_and_values = lambda obs: (original(obs)[0], obs[:, 0])
+        agent.values = lambda obs, features=None: obs[:, 0]
 
     kwargs = {"terminal": terminal}
     rollout, *_ = play(script, value_is_the_count, kwargs, gamma=0.5, gae_lambda=0.0)
@@ -89,8 +91,29 @@ def test_the_env_gets_the_clipped_action_and_the_learner_the_drawn_one(script):
 
 @scripts(*POLICY)
 def test_actions_are_drawn_with_their_probabilities(script):
-    policy = Categorical(tensor([[0.7, 0.2, 0.1]]).expand(20_000, 3))
-    close(script.draw(policy).bincount() / 20_000, [0.7, 0.2, 0.1], "the noise's sign", 0.01)
+    agent, _ = make_agent(script, VECTORS)
+    agent.actor = nn.Identity()
+    logits = tensor([[7.0, 2, 1]]).log().expand(20_000, 3)
+    close(agent.draw(logits).bincount() / 20_000, [0.7, 0.2, 0.1], "the noise's sign", 0.01)
+
+
+@scripts(*POLICY)
+def test_box_actions_are_drawn_from_the_policy_that_scores_them(script):
+    agent, _ = make_agent(script, BOX_VECTORS)
+    agent.actor = nn.Identity()
+    nn.init.constant_(agent.log_std, math.log(0.5))
+    means = torch.full((20_000, 2), 3.0)
+    for actions in (agent.draw(means), agent.policy(means).sample()):
+        close(actions.mean(0), [3, 3], "the mean is lost", 0.02)
+        close(actions.std(0), [0.5, 0.5], "log σ or σ² for σ", 0.02)
+
+
+@scripts(*POLICY)
+@pytest.mark.parametrize("spec", [VECTORS, PIXELS])
+def test_the_actors_features_do_not_change_the_values(script, spec):
+    agent, obs = make_agent(script, spec)[0], random_obs(spec)
+    given = agent.values(obs, agent.features(obs))
+    close(given, agent.values(obs), "the critic reads the actor's features for its own")
 
 
 @scripts("a2c")
@@ -110,7 +133,7 @@ def test_clipping_stops_only_the_gains(script):
 def test_the_loss_adds_the_critics_error_and_subtracts_entropy(script):
     rollout, agent, args, _ = play(script, vf_coef=0.25, ent_coef=0.1)
     assert not rollout.returns.requires_grad, "Likely mistake: the critic's target has a gradient"
-    agent.policy_and_values = lambda obs: (Categorical(torch.ones(16, 3)), torch.ones(16))
+    agent.policy, agent.values = lambda _: Categorical(torch.ones(16, 3)), lambda *_: torch.ones(16)
     batch = rollout._replace(advantages=torch.zeros(16), returns=tensor([3.0, 1] * 8))
     clip = [tensor(0.2)] * (args.algo == "ppo")
     loss, _ = script.compute_loss(agent, batch, *clip, args)

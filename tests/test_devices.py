@@ -48,7 +48,7 @@ def loss_inputs(script, agent, args, spec, device="cpu"):
         inputs = [agent, copy.deepcopy(agent), type(batch)(*(x.to(device) for x in batch))]
         return inputs if args.algo == "ddpg" else [*inputs, args]
     with torch.no_grad():
-        actions = script.draw(agent.policy_and_values(obs)[0])
+        actions = agent.draw(agent.features(obs))
     rollout = script.Rollout(
         obs, actions, *-torch.rand(len(script.Rollout._fields) - 2, 5).to(device)
     )

@@ -299,7 +299,7 @@ class Stream(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         with autocast(features, enabled=self.low_precision and self.training):
-            hidden = self.hidden(features).relu_()
+            hidden = self.hidden(features).relu()
         return self.output(hidden.float())
 
 
@@ -350,9 +350,10 @@ class Embedding(nn.Module):
         self.low_precision = args.precision == "bfloat16"
 
     def forward(self, fractions: Tensor) -> Tensor:
-        cosines = (fractions[:, :, None] * self.frequencies).cos()
+        # Flat, since a linear layer's 3-D output is a view, and ReLU in place on one is slow.
+        cosines = (fractions.reshape(-1, 1) * self.frequencies).cos()
         with autocast(cosines, enabled=self.low_precision and self.training):
-            return self.linear(cosines).relu_()
+            return self.linear(cosines).relu_().unflatten(0, fractions.shape)
 
 
 class Agent(nn.Module):

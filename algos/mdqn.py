@@ -272,7 +272,7 @@ class Stream(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         with autocast(features, enabled=self.low_precision and self.training):
-            hidden = self.hidden(features).relu_()
+            hidden = self.hidden(features).relu()
         return self.output(hidden.float())
 
 

@@ -2,12 +2,13 @@
 
 import importlib.util
 
-from tools import bench_peers
+from tools import bench_peers, bench_replay
 from tools.bench_cases import CASES, our_args
 from tools.scripts import import_script
 
 import gymnasium as gym
 import pytest
+import torch
 from helpers import ROOT, make_agent, python
 
 
@@ -16,6 +17,13 @@ def test_a_case_prints_its_speed_memory_and_where_the_time_goes():
     cells = python(ROOT / "tools/bench.py", *flags).splitlines()[-1].strip("| ").split(" | ")
     assert cells[:2] == ["ppo-cartpole", "plainrl float32"] and float(cells[5]) > 0
     assert 50 < sum(int(share.strip("%")) for share in cells[6].split(" / ")) <= 102
+
+
+def test_the_replay_case_gives_each_buffers_size(monkeypatch, capsys):
+    monkeypatch.setattr(bench_replay, "CAPACITIES", (10_000, 20_000))
+    bench_replay.time_replay(torch.device("cpu"), rounds=1)
+    printed = capsys.readouterr().out  # a step takes 84 x 84 bytes, and a little more
+    assert "10,000 steps: 0.07 GB" in printed and "20,000 steps: 0.14 GB" in printed
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tianshou"), reason="needs the bench extra")

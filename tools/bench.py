@@ -12,7 +12,6 @@ import importlib.util
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -22,17 +21,14 @@ from typing import Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.device import _cores, _has_bfloat16, _pick_device, _tune_process
-from common.envs import Step
+from common.device import _cores, _has_bfloat16, _pick_device
 from common.errors import UserError, _missing_extra, _plain_errors
 from common.flags import _cli
 from common.folder import _hardware_name
-from common.replay import Replay
-from common.spaces import Spec
 from tools.bench_cases import CASES, TIANSHOU_EXAMPLE, WARM_UP, our_args
+from tools.bench_replay import time_replay
 from tools.bench_workers import PARTS, Turn, Worker, ours, peer
 
-import numpy as np
 import torch
 
 OTHER_CASES = ("headline", "together", "scaling", "replay")
@@ -138,38 +134,6 @@ class Bench:
         self.compare("scaling", sides, threads=1)
 
 
-def filled_replay(capacity: int, device: torch.device) -> Replay:
-    envs, spec = 1000, Spec(obs_shape=(4, 84, 84), num_actions=6, stack=4)
-    replay = Replay(
-        spec, capacity=capacity, num_envs=envs, gamma=0.99, n_step=3, alpha=0.5, device=device
-    )
-    obs = torch.randint(256, (envs, *spec.obs_shape), dtype=torch.uint8, device=device)
-    zeros, no = np.zeros(envs, np.float32), np.zeros(envs, bool)
-    step = Step(obs=obs, next_obs=obs, reward=zeros, terminal=no, done=no,
-                episode_return=zeros, episode_length=zeros, info={})  # fmt: skip
-    for _ in range(capacity // envs):
-        replay.add(obs, torch.zeros(envs, dtype=torch.long, device=device), step)
-    return replay
-
-
-def time_replay(device: torch.device) -> None:
-    _tune_process(device, 1)
-    replays = {capacity: filled_replay(capacity, device) for capacity in (100_000, 1_000_000)}
-    times: dict[int, list[float]] = {capacity: [] for capacity in replays}
-    for _ in range(10):
-        for capacity, replay in replays.items():
-            began = time.perf_counter()
-            for _ in range(100):
-                batch = replay.sample(64)
-                replay.update_priorities(batch.indices, torch.rand(64, device=device))
-            batch.weights.cpu()  # waits for the device
-            times[capacity].append((time.perf_counter() - began) * 10)
-    print("\nReplay: drawing 64 Atari steps and updating their priorities, on one thread.")
-    for capacity, replay in replays.items():
-        size = sum(table.nbytes for table in replay._tables().values()) / 1e9
-        print(f"- {capacity:,} steps: {median(times[capacity]):.2f} ms, {size:.2f} GB")
-
-
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
@@ -200,7 +164,7 @@ def main(argv: list[str]) -> None:
             else:
                 getattr(bench, name)()
     if "replay" in options.cases:
-        time_replay(device)
+        time_replay(device, rounds=50 * options.turns)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Devices, precision and compilation. The `meta` device raises on any wait or mix of devices."""
 
 import copy
+import functools
 import shutil
 
 from common.envs import Step
@@ -27,6 +28,7 @@ from helpers import (
     train,
 )
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -139,6 +141,17 @@ def test_the_loss_traces_as_one_graph_and_act_exports(script, pixels):
     obs = random_obs(spec)
     exported = torch.export.export(agent.eval(), (obs,)).module()
     close(exported(obs), agent.act(obs), "forward is not act")
+
+
+@scripts(*ALL)
+def test_a_traced_run_compiles_each_loss_once_and_learns_the_same(script, monkeypatch):
+    graphs = CompileCounterWithBackend("aot_eager")  # all but the slow C++ step
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=graphs))
+    monkeypatch.setattr("common.run._check_compiler", lambda device: None)
+    train(script, "plain"), train(script, "compiled", compile=True)
+    assert graphs.frame_count == (2 if script.Args.algo == "ddpg" else 1)
+    weights = [checkpoint(name)["parts"]["agent"] for name in ("plain", "compiled")]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")

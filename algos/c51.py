@@ -82,7 +82,7 @@ class Args(RunArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "control": {
-        "total_timesteps": 100_000,
+        "total_timesteps": 200_000,
         "num_envs": 16,
         "network": "mlp",
         "hidden_size": 128,

@@ -1,8 +1,10 @@
 """The benchmark's plumbing. No test depends on a speed."""
 
 import importlib.util
+import os
+from contextlib import ExitStack
 
-from tools import bench_peers, bench_replay
+from tools import bench, bench_peers, bench_replay
 from tools.bench_cases import CASES, our_args
 from tools.scripts import import_script
 
@@ -24,6 +26,14 @@ def test_the_replay_case_gives_each_buffers_size(monkeypatch, capsys):
     bench_replay.time_replay(torch.device("cpu"), rounds=1)
     printed = capsys.readouterr().out  # a step takes 84 x 84 bytes, and a little more
     assert "10,000 steps: 0.07 GB" in printed and "20,000 steps: 0.14 GB" in printed
+
+
+def test_a_peer_does_not_inherit_our_openmp_setting(monkeypatch):
+    monkeypatch.setenv("GOMP_SPINCOUNT", "7")
+    monkeypatch.setattr(bench.Bench, "start", lambda *_: os.environ["GOMP_SPINCOUNT"])
+    with ExitStack() as stack:
+        case = bench.Bench(bench.Options(), stack)
+        assert (case.peer("sb3", CASES["dqn"]), case.ours("dqn", {})) == ("300000", "7")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("tianshou"), reason="needs the bench extra")

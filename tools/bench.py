@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
@@ -25,7 +26,7 @@ from common.device import _cores, _has_bfloat16, _pick_device
 from common.errors import UserError, _missing_extra, _plain_errors
 from common.flags import _cli
 from common.folder import _hardware_name
-from tools.bench_cases import CASES, TIANSHOU_EXAMPLE, WARM_UP, our_args
+from tools.bench_cases import CASES, TIANSHOU_EXAMPLE, WARM_UP, Case, our_args
 from tools.bench_replay import time_replay
 from tools.bench_workers import PARTS, Turn, Worker, ours, peer
 
@@ -62,6 +63,11 @@ class Bench:
         folder = self.scratch / str(len(self.workers))
         args = {"device": str(self.device), "run_dir": str(folder), **args}
         return self.start(ours, algo, args, group)
+
+    def peer(self, library: str, case: Case) -> Worker:
+        """A peer gets OpenMP's own default, and not the spin count that `common` has set."""
+        with patch.dict(os.environ, GOMP_SPINCOUNT="300000"):
+            return self.start(peer, library, case, str(self.device))
 
     def turn(self, side: list[Worker], threads: int, seconds: float) -> Turn:
         for worker in side:
@@ -102,7 +108,7 @@ class Bench:
                 compiled = self.ours(case.algo, args | {"compile": True})
                 sides[f"plainrl {precision} compiled"] = [compiled]
         for library in case.peers if self.options.peers else ():
-            sides[f"{library} float32"] = [self.start(peer, library, case, str(self.device))]
+            sides[f"{library} float32"] = [self.peer(library, case)]
         self.compare(name, sides)
 
     def headline(self) -> None:
@@ -110,8 +116,7 @@ class Bench:
         if self.options.compile:
             sides["plainrl compiled"] = [self.ours("fqf", HEADLINE | {"compile": True})]
         if self.options.peers:
-            example = self.start(peer, "tianshou", TIANSHOU_EXAMPLE, str(self.device))
-            sides["tianshou's FQF example"] = [example]
+            sides["tianshou's FQF example"] = [self.peer("tianshou", TIANSHOU_EXAMPLE)]
         self.compare("headline", sides)
 
     def together(self) -> None:

@@ -309,6 +309,8 @@ class Run(Generic[_ArgsT]):
             self._logs.flush()
             if self._recent:
                 self._bar.set_postfix_str(f"score {fmean(self._recent):.1f}", refresh=False)
+            if self._logged_at == self._first_step:
+                self._bar.refresh()  # in a log file the next line would be ten seconds off
         self._logged_at, self._logged_time = self.step, now
 
     def _check_health(self) -> None:

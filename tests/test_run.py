@@ -284,3 +284,8 @@ def test_format_1_run_folders_still_open(algo):
     )
     assert script.train(script.Args(resume="run", total_timesteps=128))["steps"] == 128
     assert not script.load(ROOT / "tests/format_1" / algo / "best.pt").training
+
+
+def test_progress_shows_after_the_first_thousand_steps(capsys):
+    train(dqn, total_timesteps=2000, learning_starts=1990, buffer_size=2000)
+    assert "1.00k/2.00k" in capsys.readouterr().err

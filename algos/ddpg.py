@@ -141,6 +141,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+class MotionConv(nn.Conv2d):
+    """Weighs what differs between stacked frames by 2, and what they share by 1/2."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        weight = 2 * self.weight - 1.5 * self.weight.mean(1, keepdim=True)
+        return F.conv2d(frames, weight, self.bias, self.stride, self.padding)
+
+
 class Torso(nn.Module):
     """Observations to features: one layer for vectors, convolutions for images."""
 
@@ -154,9 +162,10 @@ class Torso(nn.Module):
             shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
             if min(spec.obs_shape[1:]) < 36:  # too small for those strides
                 shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
+            conv = MotionConv if args.network == "small" and spec.stack > 1 else nn.Conv2d
             for width, shape in zip(widths, shapes, strict=True):
-                self.layers.extend([nn.Conv2d(self.size, width, *shape), nn.ReLU(inplace=True)])
-                self.size = width
+                self.layers.extend([conv(self.size, width, *shape), nn.ReLU(inplace=True)])
+                self.size, conv = width, nn.Conv2d
             self.size = self.layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
             self.offset = nn.Buffer(torch.zeros(1, *spec.obs_shape))  # minus the mean image
         else:
@@ -170,7 +179,7 @@ class Torso(nn.Module):
         if args.network == "small":
             for layer in self.layers:
                 if isinstance(layer, nn.Conv2d | nn.Linear):
-                    nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                    nn.init.orthogonal_(layer.weight)
                     nn.init.zeros_(layer.get_parameter("bias"))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

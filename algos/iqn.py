@@ -117,11 +117,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "num_policy_quantiles": 8,
     },
     "pixels": {
-        "total_timesteps": 420_000,
+        "total_timesteps": 450_000,
         "num_envs": 16,
         "terminal_on_life_loss": True,
         "network": "small",
-        "hidden_size": 256,
+        "hidden_size": 128,
         "gamma": 0.97,
         "per_alpha": 0.5,
         "optimizer": "adam",
@@ -129,15 +129,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr_schedule": "linear",
         "optimizer_eps": 1e-8,
         "weight_decay": 0.05,
-        "buffer_size": 350_000,
+        "buffer_size": 400_000,
         "batch_size": 64,
         "learning_starts": 5000,
-        "train_frequency": 24,
-        "target_network_frequency": 2400,
+        "train_frequency": 16,
+        "target_network_frequency": 1200,
         "end_e": 0.01,
-        "exploration_steps": 45_000,
+        "exploration_steps": 25_000,
         "eval_epsilon": 1e-3,
-        "eval_every": 210_000,
+        "eval_every": 90_000,
         "kappa": 1.0,
         "num_quantiles": 8,
         "num_cosines": 4,
@@ -201,6 +201,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+class MotionConv(nn.Conv2d):
+    """Weighs what differs between stacked frames by 2, and what they share by 1/2."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        weight = 2 * self.weight - 1.5 * self.weight.mean(1, keepdim=True)
+        return F.conv2d(frames, weight, self.bias, self.stride, self.padding)
+
+
 class Torso(nn.Module):
     """Observations to features: one layer for vectors, convolutions for images."""
 
@@ -214,9 +222,10 @@ class Torso(nn.Module):
             shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
             if min(spec.obs_shape[1:]) < 36:  # too small for those strides
                 shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
+            conv = MotionConv if args.network == "small" and spec.stack > 1 else nn.Conv2d
             for width, shape in zip(widths, shapes, strict=True):
-                self.layers.extend([nn.Conv2d(self.size, width, *shape), nn.ReLU(inplace=True)])
-                self.size = width
+                self.layers.extend([conv(self.size, width, *shape), nn.ReLU(inplace=True)])
+                self.size, conv = width, nn.Conv2d
             self.size = self.layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
             self.offset = nn.Buffer(torch.zeros(1, *spec.obs_shape))  # minus the mean image
         else:
@@ -230,7 +239,7 @@ class Torso(nn.Module):
         if args.network == "small":
             for layer in self.layers:
                 if isinstance(layer, nn.Conv2d | nn.Linear):
-                    nn.init.orthogonal_(layer.weight, math.sqrt(2))
+                    nn.init.orthogonal_(layer.weight)
                     nn.init.zeros_(layer.get_parameter("bias"))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -292,6 +301,9 @@ class Stream(nn.Module):
         linear = NoisyLinear if args.noisy else nn.Linear
         self.hidden = linear(inputs, args.hidden_size)
         self.output = linear(args.hidden_size, outputs)
+        if args.network == "small":  # start with no opinion, or the targets echo a random one
+            nn.init.zeros_(self.output.weight)
+            nn.init.zeros_(self.output.bias)
         self.low_precision = args.precision == "bfloat16"
 
     def forward(self, features: Tensor) -> Tensor:

@@ -41,8 +41,13 @@ def make_args(script, spec=VECTORS, **flags):
 
 
 def make_agent(script, spec=VECTORS, **flags):
+    """An agent whose outputs depend on its inputs, which a new one's don't on images."""
     args = make_args(script, spec, **flags)
-    return script.Agent(spec, args), args
+    agent = script.Agent(spec, args)
+    for name, weight in agent.named_parameters():
+        if name.endswith("output.weight") and not weight.any():
+            torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
+    return agent, args
 
 
 def random_obs(spec, size=5):

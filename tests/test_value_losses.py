@@ -343,3 +343,36 @@ def test_every_mix_of_flags_takes_a_finite_update(script, spec):
         assert priorities.isfinite().all(), flags
         assert all(weight.isfinite().all() for weight in agent.parameters()), flags
         assert not same_weights(agent.state_dict(), target.state_dict()), flags
+
+
+@scripts(*VALUE)
+@pytest.mark.parametrize("dueling", [False, True])
+def test_the_small_network_starts_with_no_opinion_and_every_layer_learns(script, dueling):
+    args = make_args(script, PIXELS, dueling=dueling, weight_decay=0.0)
+    agent = script.Agent(PIXELS, args)
+    values = agent.q_values(random_obs(PIXELS))
+    close(values, values[0, 0].expand_as(values), "an output layer does not start at zero")
+    target, optimizers = copy.deepcopy(agent), script.make_optimizers(agent, args)
+    for _ in range(2):  # the first update reaches the output layers alone
+        script.update(agent, target, optimizers, random_batch(PIXELS), args)
+    for (name, new), old in zip(agent.named_parameters(), target.parameters(), strict=True):
+        assert not torch.equal(new, old), name
+
+
+@scripts(*VALUE, "ddpg")
+@pytest.mark.parametrize("frames, expected", [([1, 1], 2), ([1, -1], -4), ([1, 0], -1)])
+def test_the_first_convolution_doubles_motion_and_halves_the_rest(script, frames, expected):
+    conv = script.MotionConv(2, 1, 1, bias=False)
+    conv.weight.data = torch.tensor([1.0, 3.0]).view(1, 2, 1, 1)  # plain: 4, -2 and 1
+    output = conv(torch.tensor(frames).float().view(1, 2, 1, 1))
+    close(output.item(), expected, "the mean is not over the frames")
+
+
+@scripts(*VALUE, "ddpg")
+@pytest.mark.parametrize(
+    "network, stack, places", [("small", 4, [0]), ("small", 1, []), ("nature", 4, [])]
+)
+def test_only_the_small_network_on_stacked_frames_looks_for_motion(script, network, stack, places):
+    spec = Spec(obs_shape=(4, 40, 44), num_actions=3, stack=stack)
+    layers = script.Torso(spec, make_args(script, spec, network=network)).layers
+    assert [i for i, layer in enumerate(layers) if type(layer) is script.MotionConv] == places

@@ -127,7 +127,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "end_e": 0.01,
         "exploration_steps": 25_000,
         "eval_epsilon": 1e-3,
-        "eval_every": 90_000,
+        "eval_every": 150_000,
         "n_atoms": 51,
         "v_min": -5.0,
         "v_max": 10.0,

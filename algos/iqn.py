@@ -137,7 +137,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "end_e": 0.01,
         "exploration_steps": 25_000,
         "eval_epsilon": 1e-3,
-        "eval_every": 90_000,
+        "eval_every": 150_000,
         "kappa": 1.0,
         "num_quantiles": 8,
         "num_cosines": 4,

@@ -50,7 +50,8 @@ from .spaces import Spec, _check_actions
 
 _LOG_EVERY = 1000  # steps
 _MAX_EVAL_ENVS = 16
-_TRAINING, _EVALUATION, _LEARNER = 1, 2, 3  # separate random streams
+_TRIALS = 10  # single episodes per --eval-every, in a run with a score to stop at
+_TRAINING, _EVALUATION, _LEARNER, _TRIAL = 1, 2, 3, 4  # separate random streams
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -85,12 +86,11 @@ class Run(Generic[_ArgsT]):
         self._earlier_seconds = 0.0
         self._metrics: dict[str, Tensor | float] = {}
         self._recent: deque[float] = deque(maxlen=16)
-        self._first_score: float | None = None
         self._best = -math.inf
         self._warned: set[str] = set()
         self._signal = 0  # written by the handler alone, so that none is lost
         self._stop_reason = "total_timesteps"
-        self._eval_envs: Envs | None = None
+        self._eval_envs: dict[int, Envs] = {}  # by their count
         with ExitStack() as self._cleanup:
             if _join():
                 self._cleanup.callback(_leave)
@@ -133,7 +133,7 @@ class Run(Generic[_ArgsT]):
             self.step, self._earlier_seconds = saved["step"], saved["seconds"]
             _set_random_state(saved["random"], self.device)
         self._saved = {}
-        self._logged_at = self._evaluated_at = self._first_step = self.step
+        self._logged_at = self._checked_at = self._first_step = self.step
         self.folder = Path(_deal(lambda: [str(self._open_folder())] * _process_count()))
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -152,9 +152,8 @@ class Run(Generic[_ArgsT]):
         over, reached = self.step >= args.total_timesteps, False
         if self.step // _LOG_EVERY > self._logged_at // _LOG_EVERY:
             self._write_metrics()
-        if self._leader and not (over or late or self._signal) and self._evaluation_is_due():
-            reached = self._evaluate_on_the_way()
-            self._logged_time = time.monotonic()  # charts/SPS is the speed of training alone
+        if self._leader and not (over or late or self._signal) and args.eval_every:
+            reached = self._evaluate_if_due()
         save = now - self._saved_time >= 60 * args.checkpoint_minutes
         agreed_signal, *decisions = _largest(self._signal, late, reached, save)
         late, reached, save = map(bool, decisions)
@@ -180,8 +179,6 @@ class Run(Generic[_ArgsT]):
             for env in step.done.nonzero()[0].tolist():
                 score, length = float(step.episode_return[env]), float(step.episode_length[env])
                 self._recent.append(score)
-                if self._first_score is None:
-                    self._first_score = score
                 values = {"charts/episodic_return": score, "charts/episodic_length": length}
                 self._logs.write(before + env + 1, self._seconds(), values)
             self._bar.update(max(0, min(self.step, self.args.total_timesteps) - before))
@@ -321,30 +318,27 @@ class Run(Generic[_ArgsT]):
                 "try a lower --learning-rate. The last checkpoint is untouched"
             )
 
-    def _evaluation_is_due(self) -> bool:
-        every, goal, first = self.args.eval_every, self.args.stop_at_return, self._first_score
-        if not every:
+    def _evaluate_if_due(self) -> bool:
+        """Return whether an evaluation has reached the score to stop at."""
+        args, before, goal = self.args, self._checked_at, self.args.stop_at_return
+        self._checked_at = self.step
+        if self.step // args.eval_every == before // args.eval_every:
+            # Training scores lag the agent and evaluations are slow, so one episode decides
+            # whether an early evaluation is worth its time.
+            every = math.ceil(args.eval_every / _TRIALS)
+            if goal is None or self.step // every == before // every:
+                return False
+            trial = self._evaluate(1, (args.seed, _TRIAL, self.step))
+            if not trial or trial[0] < goal:
+                return False
+        if not (returns := self._evaluate(args.eval_episodes, (args.seed, _EVALUATION, self.step))):
             return False
-        # With a score to stop at, look more often once training has come most of the way.
-        if (
-            goal is not None
-            and first is not None
-            and fmean(self._recent) - first >= 0.8 * (goal - first)
-        ):
-            every = math.ceil(every / 5)
-        return self.step // every > self._evaluated_at // every
-
-    def _evaluate_on_the_way(self) -> bool:
-        """Evaluate, and return whether the score to stop at is reached."""
-        self._evaluated_at = self.step
-        if not (returns := self._evaluate((self.args.seed, _EVALUATION, self.step))):
-            return False
-        if self.args.stop_at_return is not None and fmean(returns) >= self.args.stop_at_return:
+        if goal is not None and fmean(returns) >= goal:
             return True  # not logged: it was picked for being high, and a fresh one follows
         self._report(fmean(returns))
         return False
 
-    def _evaluate(self, seed: int | tuple[int, ...]) -> list[float]:
+    def _evaluate(self, episodes: int, seed: int | tuple[int, ...]) -> list[float]:
         """The scores, or none if a signal cut the evaluation short. Training is not disturbed."""
         self._check_health()
 
@@ -353,17 +347,21 @@ class Run(Generic[_ArgsT]):
                 raise _Interrupted
             return cast(Any, self._agent).act(obs)
 
-        random_state, episodes = _random_state(self.device), self.args.eval_episodes
-        self._eval_envs = self._eval_envs or self._make_envs(min(episodes, _MAX_EVAL_ENVS))
+        random_state, count = _random_state(self.device), min(episodes, _MAX_EVAL_ENVS)
+        if count not in self._eval_envs:
+            self._eval_envs[count] = self._make_envs(count)
         epsilon = getattr(self.args, "eval_epsilon", 0.0)
         self._agent.eval()
         try:
-            return evaluate(act, self._eval_envs, episodes=episodes, seed=seed, epsilon=epsilon)
+            return evaluate(
+                act, self._eval_envs[count], episodes=episodes, seed=seed, epsilon=epsilon
+            )
         except _Interrupted:
             return []
         finally:
             self._agent.train()
             _set_random_state(random_state, self.device)
+            self._logged_time = time.monotonic()  # charts/SPS is the speed of training alone
 
     def _report(self, score: float) -> None:
         self._logs.write(self.step, self._seconds(), {"eval/episodic_return": score})
@@ -372,9 +370,10 @@ class Run(Generic[_ArgsT]):
         if score >= self._best:
             self._best = score
             self._write("best.pt", parts={"agent": self._agent.state_dict()}, eval_return=score)
+        self._logged_time = time.monotonic()
 
     def _write_result(self) -> dict[str, Any]:
-        if not (returns := self._evaluate(self.args.seed)):
+        if not (returns := self._evaluate(self.args.eval_episodes, self.args.seed)):
             return {}
         self._bar.close()
         if self.step > self._first_step and "losses/loss" not in self.logged:

@@ -104,8 +104,8 @@ def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(script):
     flags = {} if algo in POLICY else {"per": True, "n_step": 3}
     flags |= {"noisy": True} if algo in VALUE else {}
     results = [
-        train(script, name, seed=seed, eval_every=every, **flags)
-        for name, seed, every in [("a", 1, 0), ("b", 1, 64), ("c", 2, 0)]
+        train(script, name, seed=seed, eval_every=every, stop_at_return=goal, **flags)
+        for name, seed, every, goal in [("a", 1, 0, None), ("b", 1, 64, 1e9), ("c", 2, 0, None)]
     ]
     a, b, c = (checkpoint(name)["parts"]["agent"] for name in "abc")
     assert same_weights(a, b) and not same_weights(a, c)
@@ -165,6 +165,32 @@ def test_a_score_stops_the_run_and_a_fresh_one_is_reported():
     assert metric("eval/episodic_return") == [(result["steps"], result["eval_return"])]
 
 
+@pytest.mark.parametrize(
+    "goal, scores, sizes, logged",
+    [
+        # A trial falls short; the next passes, but not its evaluation; then both pass.
+        (5.0, [4, 5, 3, 6, 7, 2], [1, 1, 3, 1, 3, 3], [(16, 3), (24, 2)]),
+        # No trial passes, and the evaluation at step 80 needs none.
+        (5.0, [0] * 9 + [5, 2], [1] * 9 + [3, 3], [(80, 2)]),
+        (None, [5, 2], [3, 3], [(80, 5), (96, 2)]),
+    ],
+)
+def test_one_episode_decides_on_an_early_evaluation(monkeypatch, goal, scores, sizes, logged):
+    calls = []
+
+    def scripted(act, envs, *, episodes, seed, epsilon):
+        calls.append((episodes, seed))
+        assert envs.num_envs == episodes
+        return [scores[len(calls) - 1]] * episodes
+
+    monkeypatch.setattr(run, "evaluate", scripted)
+    flags = {"num_envs": 4, "total_timesteps": 96, "eval_every": 80, "eval_episodes": 3}
+    result = train(dqn, stop_at_return=goal, **flags)
+    assert [episodes for episodes, _ in calls] == sizes
+    assert len({seed for _, seed in calls}) == len(calls)
+    assert metric("eval/episodic_return") == logged and result["eval_return"] == 2
+
+
 def test_the_logged_speed_leaves_out_evaluations_and_saves(monkeypatch):
     clock = [0.0]  # a step takes one second, and a pause a thousand
 
@@ -179,7 +205,7 @@ def test_the_logged_speed_leaves_out_evaluations_and_saves(monkeypatch):
     monkeypatch.setattr(run.Run, "record", taking(4, run.Run.record))
     monkeypatch.setattr(run, "evaluate", taking(1000, run.evaluate))
     monkeypatch.setattr(run.Run, "_write", taking(1000, run.Run._write))
-    train(dqn, num_envs=4, eval_every=64)
+    train(dqn, num_envs=4, eval_every=64, stop_at_return=1e9)
     assert {round(speed, 3) for _, speed in metric("charts/SPS")} == {1}
 
 

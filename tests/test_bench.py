@@ -1,11 +1,15 @@
 """The benchmark's plumbing. No test depends on a speed."""
 
 import importlib.util
+import json
 import os
 from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import Mock
 
 from tools import bench, bench_peers, bench_replay
 from tools.bench_cases import CASES, our_args
+from tools.bench_workers import Turn
 from tools.scripts import import_script
 
 import gymnasium as gym
@@ -19,6 +23,20 @@ def test_a_case_prints_its_speed_memory_and_where_the_time_goes():
     cells = python(ROOT / "tools/bench.py", *flags).splitlines()[-1].strip("| ").split(" | ")
     assert cells[:2] == ["ppo-cartpole", "plainrl float32"] and float(cells[5]) > 0
     assert 50 < sum(int(share.strip("%")) for share in cells[6].split(" / ")) <= 102
+
+
+def test_a_long_case_keeps_its_run_and_sets_it_beside_the_peers_million_steps(monkeypatch, capsys):
+    command = {"env_id": "CartPole-v1", "total_timesteps": 640, "eval_every": 320}
+    monkeypatch.setattr(bench, "COMMAND", command)
+    monkeypatch.setattr(bench.Bench, "peer", lambda *_: Mock(finish=lambda: Turn(40, 0, {})))
+    monkeypatch.setattr(bench, "time", Mock(perf_counter=Mock(side_effect=[100, 600])))
+    with ExitStack() as stack:
+        bench.Bench(bench.Options(seeds=[7]), stack).long("whole")
+    cells = capsys.readouterr().out.strip("| \n").split(" | ")
+    (saved,) = Path("runs").glob("CartPole-v1__fqf__7__*/result.json")
+    score = json.loads(saved.read_text())["eval_return"]
+    assert cells[:5] == ["whole", "7", f"{score:.1f}", "640", "500"]
+    assert cells[6:] == ["40.0", "50"]  # 1M steps at 40 a second take 25,000 seconds
 
 
 def test_the_replay_case_gives_each_buffers_size(monkeypatch, capsys):

@@ -6,12 +6,17 @@
 Besides the matched cases there are four more. `headline` sets the README's command beside
 Tianshou's FQF example, `together` starts it twice at once, `scaling` runs Atari PPO as one and two
 one-core processes, and `replay` times the buffer at two sizes. Use a quiet machine.
+
+Two long cases run only when named, and keep their runs in runs/. For each of --seeds, `whole` takes
+the README's command to its end and `to-18` stops it at that score. Tianshou's FQF example has its
+turns after each run, and the ratio is to the time that its published 1M steps would take.
 """
 
 import importlib.util
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -28,12 +33,14 @@ from common.flags import _cli
 from common.folder import _hardware_name
 from tools.bench_cases import CASES, TIANSHOU_EXAMPLE, WARM_UP, Case, our_args
 from tools.bench_replay import time_replay
-from tools.bench_workers import PARTS, Turn, Worker, ours, peer
+from tools.bench_workers import CHORES, PARTS, Turn, Worker, ours, peer, whole
 
 import torch
 
 OTHER_CASES = ("headline", "together", "scaling", "replay")
-HEADLINE = {"env_id": "Pong", "n_step": 3, "per": True, "learning_starts": WARM_UP}
+LONG_CASES: dict[str, dict[str, Any]] = {"whole": {}, "to-18": {"stop_at_return": 18.0}}
+COMMAND = {"env_id": "Pong", "n_step": 3, "per": True}
+HEADLINE = COMMAND | {"learning_starts": WARM_UP}
 
 
 @dataclass
@@ -41,6 +48,7 @@ class Options:
     cases: list[str] = field(default_factory=lambda: [*CASES, *OTHER_CASES])
     seconds: float = 5.0  # the least that a turn lasts
     turns: int = 3  # for each side, after one at each thread count
+    seeds: list[int] = field(default_factory=lambda: [1, 2, 3])  # for the long cases
     peers: bool = True  # time Stable-Baselines3 and Tianshou too
     compile: bool = False  # add a row for plainrl with --compile
     device: str = "auto"
@@ -72,21 +80,22 @@ class Bench:
     def turn(self, side: list[Worker], threads: int, seconds: float) -> Turn:
         for worker in side:
             worker.begin(threads, seconds)
-        return min(worker.finish() for worker in side)
+        slowest: Turn = min(worker.finish() for worker in side)
+        return slowest
+
+    def best_threads(self, side: list[Worker], threads: int = 0) -> int:
+        counts = {threads} if threads else {1, min(_cores(), 4), _cores()}
+        return max(sorted(counts), key=lambda n: self.turn(side, n, self.options.seconds / 2).rate)
 
     def compare(self, name: str, sides: dict[str, list[Worker]], threads: int = 0) -> None:
         """Print a row for each side. The ratio is to the fastest that isn't plainrl's."""
         for worker in self.workers:
             worker.finish()
-        counts = {threads} if threads else {1, min(_cores(), 4), _cores()}
-        best, seconds = {}, self.options.seconds
-        for label, side in sides.items():
-            rates = {count: self.turn(side, count, seconds / 2).rate for count in sorted(counts)}
-            best[label] = max(rates, key=rates.__getitem__)
+        best = {label: self.best_threads(side, threads) for label, side in sides.items()}
         turns: dict[str, list[Turn]] = {label: [] for label in sides}
         for _ in range(self.options.turns):
             for label, side in sides.items():
-                turns[label].append(self.turn(side, best[label], seconds))
+                turns[label].append(self.turn(side, best[label], self.options.seconds))
         speeds = {label: median(turn.rate for turn in turns[label]) for label in sides}
         base = max((x for label, x in speeds.items() if "plainrl" not in label), default=0)
         for label, results in turns.items():
@@ -119,6 +128,25 @@ class Bench:
             sides["tianshou's FQF example"] = [self.peer("tianshou", TIANSHOU_EXAMPLE)]
         self.compare("headline", sides)
 
+    def long(self, name: str) -> None:
+        options = self.options
+        theirs = [self.peer("tianshou", TIANSHOU_EXAMPLE)] if options.peers else []
+        for worker in theirs:
+            worker.finish()
+        for seed in options.seeds:
+            args = COMMAND | LONG_CASES[name] | {"seed": seed, "device": str(self.device)}
+            began = time.perf_counter()
+            run = self.start(whole, "fqf", args).finish()
+            seconds, rate, ratio = time.perf_counter() - began, "", ""
+            if theirs:
+                threads = self.best_threads(theirs)
+                turns = [self.turn(theirs, threads, options.seconds) for _ in range(options.turns)]
+                speed = median(turn.rate for turn in turns)
+                rate, ratio = f"{speed:.1f}", f"{1e6 / speed / seconds:.0f}"
+            shares = " / ".join(f"{run[chore] / seconds:.1%}" for chore in CHORES)
+            score, steps = f"{run['eval_return']:.1f}", f"{run['steps']:,}"
+            row(name, seed, score, steps, f"{seconds:,.0f}", shares, rate, ratio)
+
     def together(self) -> None:
         pair = [self.ours("fqf", HEADLINE) for _ in range(2)]
         sides = {"alone": pair[:1], "plainrl, the slower of two": pair}
@@ -143,13 +171,22 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
 def main(argv: list[str]) -> None:
     options = _cli(Options, argv, __doc__)
-    if unknown := set(options.cases).difference(CASES, OTHER_CASES):
-        raise UserError(f"no case {min(unknown)}: choose from {', '.join([*CASES, *OTHER_CASES])}")
+    known = [*CASES, *OTHER_CASES, *LONG_CASES]
+    if unknown := set(options.cases).difference(known):
+        raise UserError(f"no case {min(unknown)}: choose from {', '.join(known)}")
     if not (options.seconds > 0 and options.turns > 0):
         raise UserError("--seconds and --turns must be above 0")
-    needs_peers = options.peers and {*CASES, "headline"}.intersection(options.cases)
+    if not options.seeds or min(options.seeds) < 0:
+        raise UserError("--seeds takes one or more whole numbers, from 0")
+    needs_peers = options.peers and {*CASES, *LONG_CASES, "headline"}.intersection(options.cases)
     if needs_peers and not all(map(importlib.util.find_spec, ("sb3_contrib", "tianshou", "cv2"))):
         packages = "sb3-contrib tianshou envpool opencv-python-headless, or use --no-peers"
         raise _missing_extra("timing the peers", "bench", packages)
@@ -158,16 +195,21 @@ def main(argv: list[str]) -> None:
     print("Peers run as their own docs set them up, in float32.")
     if not _has_bfloat16(device):
         print("This device has no native bfloat16, so there are no rows for it.")
-    print()
-    row("case", "side", "threads", "steps/s (range)", "ratio", "peak GB", " / ".join(PARTS))
-    row(*["---"] * 7)
-    for name in (name for name in options.cases if name != "replay"):
+    if short := [name for name in options.cases if name not in ("replay", *LONG_CASES)]:
+        heading("case", "side", "threads", "steps/s (range)", "ratio", "peak GB", " / ".join(PARTS))
+    for name in short:
         with ExitStack() as stack:
             bench = Bench(options, stack)
             if name in CASES:
                 bench.matched(name)
             else:
                 getattr(bench, name)()
+    if long := [name for name in options.cases if name in LONG_CASES]:
+        chores = " / ".join(CHORES)
+        heading("case", "seed", "score", "steps", "seconds", chores, "their steps/s", "ratio")
+    for name in long:
+        with ExitStack() as stack:
+            Bench(options, stack).long(name)
     if "replay" in options.cases:
         time_replay(device, rounds=50 * options.turns)
 

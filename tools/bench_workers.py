@@ -20,6 +20,11 @@ from tools.scripts import import_script
 import torch
 
 PARTS = ("emulator", "acting", "replay", "update")
+CHORES = {
+    "evaluation": ("_evaluate",),
+    "checkpoints": ("_save", "_report"),
+    "logging": ("record", "log", "_write_metrics"),
+}
 
 
 class Turn(NamedTuple):
@@ -91,6 +96,16 @@ def ours(pipe: Connection, algo: str, args: dict[str, Any], group: Any = None) -
     script.train(script.Args(**args, total_timesteps=10**12, eval_every=0, checkpoint_minutes=1e6))
 
 
+def whole(pipe: Connection, algo: str, args: dict[str, Any]) -> None:
+    """A run to its end. Sends its result, with the seconds that each of `CHORES` took."""
+    turns, script = Turns(pipe), import_script(algo)
+    for chore, names in CHORES.items():
+        for name in names:
+            turns.time(Run, name, chore)
+    result = script.train(script.Args(**args))
+    pipe.send(result | {chore: turns.spent[chore] / 1e9 for chore in CHORES})
+
+
 def peer(pipe: Connection, name: str, case: Case, device: str) -> None:
     getattr(bench_peers, name)(case, device, Turns(pipe).tick)
 
@@ -114,15 +129,15 @@ class Worker:
     def begin(self, threads: int, seconds: float) -> None:
         self.pipe.send((threads, seconds))
 
-    def finish(self) -> Turn:
+    def finish(self) -> Any:
+        """What the worker sends next: a `Turn`, or a whole run's result."""
         try:
-            turn: Turn = self.pipe.recv()
+            return self.pipe.recv()
         except EOFError:
             self.process.join(5)
             with open(self.log, errors="replace") as file:
                 last = ["no message", *file.read().strip().splitlines()][-1]
             raise RunError(f"a benchmark process failed: {last}") from None
-        return turn
 
     def close(self) -> None:
         self.pipe.close()  # which ends a worker that is waiting for its turn

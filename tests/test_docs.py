@@ -36,7 +36,7 @@ def shorten(set_up):
 def run_program(path, *flags):
     name = Path(path).stem
     if name == "bench":
-        assert set(_cli(bench.Options, list(flags), "").cases) <= {*bench.CASES, *bench.OTHER_CASES}
+        assert set(_cli(bench.Options, list(flags), "").cases) <= set(bench.ALL_CASES)
     elif path.startswith("tools/"):
         import_ours(f"tools.{name}").main(list(flags))
     else:

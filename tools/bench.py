@@ -39,6 +39,7 @@ import torch
 
 OTHER_CASES = ("headline", "together", "scaling", "replay")
 LONG_CASES: dict[str, dict[str, Any]] = {"whole": {}, "to-18": {"stop_at_return": 18.0}}
+ALL_CASES = (*CASES, *OTHER_CASES, *LONG_CASES)
 COMMAND = {"env_id": "Pong", "n_step": 3, "per": True}
 HEADLINE = COMMAND | {"learning_starts": WARM_UP}
 
@@ -179,9 +180,8 @@ def heading(*cells: str) -> None:
 
 def main(argv: list[str]) -> None:
     options = _cli(Options, argv, __doc__)
-    known = [*CASES, *OTHER_CASES, *LONG_CASES]
-    if unknown := set(options.cases).difference(known):
-        raise UserError(f"no case {min(unknown)}: choose from {', '.join(known)}")
+    if unknown := set(options.cases).difference(ALL_CASES):
+        raise UserError(f"no case {min(unknown)}: choose from {', '.join(ALL_CASES)}")
     if not (options.seconds > 0 and options.turns > 0):
         raise UserError("--seconds and --turns must be above 0")
     if not options.seeds or min(options.seeds) < 0:

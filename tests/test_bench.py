@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import Mock
 
+from common.errors import UserError
 from tools import bench, bench_peers, bench_replay
 from tools.bench_cases import CASES, our_args
 from tools.bench_workers import Turn
@@ -37,6 +38,12 @@ def test_a_long_case_keeps_its_run_and_sets_it_beside_the_peers_million_steps(mo
     score = json.loads(saved.read_text())["eval_return"]
     assert cells[:5] == ["whole", "7", f"{score:.1f}", "640", "500"]
     assert cells[6:] == ["40.0", "50"]  # 1M steps at 40 a second take 25,000 seconds
+
+
+@pytest.mark.parametrize("case, seed", [("replay", "4"), ("whole", "-1")])
+def test_seeds_that_are_negative_or_would_go_unused_are_refused(case, seed):
+    with pytest.raises(UserError, match="--seeds"):
+        bench.main(["--cases", case, "--seeds", seed])
 
 
 def test_the_replay_case_gives_each_buffers_size(monkeypatch, capsys):

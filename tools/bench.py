@@ -186,6 +186,8 @@ def main(argv: list[str]) -> None:
         raise UserError("--seconds and --turns must be above 0")
     if not options.seeds or min(options.seeds) < 0:
         raise UserError("--seeds takes one or more whole numbers, from 0")
+    if options.seeds != Options().seeds and not LONG_CASES.keys() & options.cases:
+        raise UserError(f"--seeds has no effect without the case {' or '.join(LONG_CASES)}")
     needs_peers = options.peers and {*CASES, *LONG_CASES, "headline"}.intersection(options.cases)
     if needs_peers and not all(map(importlib.util.find_spec, ("sb3_contrib", "tianshou", "cv2"))):
         packages = "sb3-contrib tianshou envpool opencv-python-headless, or use --no-peers"

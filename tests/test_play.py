@@ -11,7 +11,7 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, ROOT, checkpoint, scripts, train
+from helpers import ALL, RELEASE, checkpoint, scripts, train
 from PIL import Image
 
 
@@ -32,10 +32,10 @@ def test_play_and_a_plain_gymnasium_loop_repeat_the_final_evaluation(script):
 
 @pytest.mark.parametrize("algo", ["dqn", "c51", "fqf", "ddpg"])
 def test_a_gif_has_the_game_and_for_value_agents_a_panel(algo, capsys):
-    run = ROOT / "tests/format_1" / algo
-    play.main([str(run), "--best", "--video=a b/-c:d.gif", "--seconds=0.1", "--seed=5"])
+    run = RELEASE / f"{algo}-vectors"
+    play.main([str(run), "--best", "--video=a b/-c:d.gif", "--seconds=0.2", "--seed=5"])
     picture = Image.open("a b/-c:d.gif")
-    assert picture.size == ((420, 420) if algo == "ddpg" else (630 + panel.WIDTH, 420))
+    assert picture.size == (420 if algo == "ddpg" else 420 + panel.WIDTH, 420)
     assert picture.n_frames > 1 and "seed 5" in capsys.readouterr().out
     assert len(list(Path("a b").iterdir())) == 1
 
@@ -84,8 +84,8 @@ def test_a_window_shows_the_game(monkeypatch):
     monkeypatch.setattr(
         pygame.display, "flip", lambda: shown.append(pygame.display.get_window_size())
     )
-    play.main([str(ROOT / "tests/format_1/dqn"), "--seconds=0.1"])
-    assert shown == [(630 + panel.WIDTH, 420)] * 5
+    play.main([str(RELEASE / "dqn-vectors"), "--seconds=0.2"])
+    assert shown == [(420 + panel.WIDTH, 420)] * 3
 
 
 def test_envs_that_cannot_be_shown_or_played_are_refused():

@@ -11,7 +11,7 @@ from tools.records import find_records, group_records
 
 import numpy as np
 import pytest
-from helpers import ROOT, train
+from helpers import RELEASE, ROOT, train
 from PIL import Image
 
 
@@ -19,8 +19,8 @@ def fake_run(scores, seed=1, steps=100, env="CartPole-v1", name="dqn", **flags):
     """A folder whose training score equals its step."""
     folder = Path(f"runs/{len(list(Path().glob('runs/*')))}")
     folder.mkdir(parents=True)
-    config = json.loads((ROOT / "tests/format_1/dqn/config.json").read_text())
-    config["args"] |= {"seed": seed, "env_id": env, "exp_name": name, **flags}
+    config = json.loads((RELEASE / "dqn-vectors/config.json").read_text())
+    config["args"] |= {"seed": seed, "env_id": env, "exp_name": name, "per": False, **flags}
     config["given"] += list(flags)
     config["protocol"] = None if env.endswith("-v1") else {"game": env.lower()}
     (folder / "config.json").write_text(json.dumps(config))

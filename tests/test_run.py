@@ -301,17 +301,6 @@ def test_track_sends_the_metrics_to_wandb():
     assert b"eval/episodic_return" in record and b"global_step" in record
 
 
-@pytest.mark.parametrize("algo", ALL)
-def test_format_1_run_folders_still_open(algo):
-    shutil.copytree(ROOT / "tests/format_1" / algo, "run")
-    script, expected = import_script(algo), json.loads(Path("run/result.json").read_text())
-    assert script.train(script.Args(resume="run"))["eval_returns"] == pytest.approx(
-        expected["eval_returns"], rel=1e-3
-    )
-    assert script.train(script.Args(resume="run", total_timesteps=128))["steps"] == 128
-    assert not script.load(ROOT / "tests/format_1" / algo / "best.pt").training
-
-
 def test_progress_shows_after_the_first_thousand_steps(capsys):
     train(dqn, total_timesteps=2000, learning_starts=1990, buffer_size=2000)
     assert "1.00k/2.00k" in capsys.readouterr().err

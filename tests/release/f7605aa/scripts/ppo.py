@@ -1,0 +1,458 @@
+"""PPO: learn from each rollout several times, without straying far from the policy that played it.
+
+a2c.py takes one gradient step on a rollout. This file takes many, in minibatches. It weighs each
+advantage by the ratio of the action's new probability to its old, and stops rewarding a change
+once that ratio leaves 1 ± ε.
+
+Paper: Schulman et al. 2017, "Proximal policy optimization algorithms".
+
+    python algos/ppo.py --env-id CartPole-v1
+    python algos/ppo.py --env-id Hopper-v5
+
+The defaults are tuned to learn in minutes: more envs, higher rates, normalised inputs and a
+smaller network. --preset paper has the published settings, for Atari or for Box actions.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+
+from common.checkpoints import load_agent
+from common.device import autocast
+from common.distributed import average_gradients, mean_over_processes
+from common.errors import UserError
+from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share
+from common.run import Run, main
+from common.spaces import Spec
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical, Distribution, Independent, Normal
+
+
+@dataclass(kw_only=True)
+class Args(RunArgs):
+    algo = "ppo"
+    num_steps: Count = PRESET  # steps of each env in a rollout
+    gamma: Share = PRESET  # γ, the discount
+    gae_lambda: Share = PRESET  # λ: 0 trusts the critic after one step, 1 only at the rollout's end
+    optimizer: Literal["adam", "rmsprop"] = PRESET  # each with ε = 1e-5
+    learning_rate: NonNegative = PRESET  # at the start
+    lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
+    ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
+    vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
+    max_grad_norm: Positive | None = 0.5  # clip the gradient to this length
+    norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
+    norm_reward: bool = PRESET  # divide rewards by the spread of the discounted return
+    norm_adv: bool = True  # standardise the advantages in each minibatch
+    num_minibatches: Count = PRESET  # parts that a rollout is split into
+    update_epochs: Count = PRESET  # passes over each rollout
+    clip_coef: Positive = PRESET  # ε, how far the probability ratio may leave 1
+    anneal_clip: bool = PRESET  # lower ε to zero over the run
+
+    def check(self) -> None:
+        super().check()
+        if self.num_envs * self.num_steps < 2 * self.num_minibatches:
+            raise UserError(
+                "a minibatch needs 2 steps: lower --num-minibatches or raise --num-steps"
+            )
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "control": {
+        "total_timesteps": 299_008,
+        "num_envs": 16,
+        "network": "mlp",
+        "hidden_size": 64,
+        "num_steps": 64,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+        "optimizer": "adam",
+        "learning_rate": 1e-3,
+        "lr_schedule": "linear",
+        "ent_coef": 3e-3,
+        "vf_coef": 0.5,
+        "norm_obs": True,
+        "norm_reward": True,
+        "eval_every": 100_000,
+        "num_minibatches": 4,
+        "update_epochs": 8,
+        "clip_coef": 0.2,
+        "anneal_clip": False,
+    },
+    "continuous": {
+        "total_timesteps": 999_424,
+        "num_envs": 16,
+        "network": "mlp",
+        "hidden_size": 64,
+        "num_steps": 128,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+        "optimizer": "adam",
+        "learning_rate": 1e-3,
+        "lr_schedule": "linear",
+        "ent_coef": 0.0,
+        "vf_coef": 0.5,
+        "norm_obs": True,
+        "norm_reward": True,
+        "eval_every": 250_000,
+        "num_minibatches": 8,
+        "update_epochs": 5,
+        "clip_coef": 0.2,
+        "anneal_clip": False,
+    },
+    "pixels": {
+        "total_timesteps": 1_999_872,
+        "num_envs": 16,
+        "terminal_on_life_loss": True,
+        "network": "small",
+        "hidden_size": 256,
+        "num_steps": 32,
+        "gamma": 0.99,
+        "gae_lambda": 0.9,
+        "optimizer": "adam",
+        "learning_rate": 7e-4,
+        "lr_schedule": "linear",
+        "ent_coef": 0.01,
+        "vf_coef": 0.5,
+        "norm_obs": True,
+        "norm_reward": False,
+        "eval_every": 250_000,
+        "num_minibatches": 4,
+        "update_epochs": 2,
+        "clip_coef": 0.2,
+        "anneal_clip": False,
+    },
+    "paper": {
+        "total_timesteps": 10_000_000,
+        "num_envs": 8,
+        "terminal_on_life_loss": True,
+        "network": "nature",
+        "hidden_size": 512,
+        "num_steps": 128,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+        "optimizer": "adam",
+        "learning_rate": 2.5e-4,
+        "lr_schedule": "linear",
+        "ent_coef": 0.01,
+        "vf_coef": 1.0,
+        "norm_obs": False,
+        "norm_reward": False,
+        "eval_every": 250_000,
+        "num_minibatches": 4,
+        "update_epochs": 3,
+        "clip_coef": 0.1,
+        "anneal_clip": True,
+        "precision": "float32",
+    },
+    "paper/continuous": {
+        "total_timesteps": 1_000_000,
+        "num_envs": 1,
+        "network": "mlp",
+        "hidden_size": 64,
+        "num_steps": 2048,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+        "optimizer": "adam",
+        "learning_rate": 3e-4,
+        "lr_schedule": "constant",
+        "ent_coef": 0.0,
+        "vf_coef": 0.5,
+        "norm_obs": True,
+        "norm_reward": True,
+        "eval_every": 100_000,
+        "num_minibatches": 32,
+        "update_epochs": 10,
+        "clip_coef": 0.2,
+        "anneal_clip": False,
+        "precision": "float32",
+    },
+}
+
+
+class Moments(nn.Module):
+    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(1, *shape))
+        self.variance = nn.Buffer(torch.ones(1, *shape))
+        self.batches = nn.Buffer(torch.tensor(0))
+
+    def update(self, batch: Tensor) -> None:
+        mean = mean_over_processes(batch.mean(0))
+        variance = mean_over_processes((batch - mean).square().mean(0))
+        self.batches.add_(1)
+        share = 1 / self.batches
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
+        values = values - self.mean if centre else values
+        return (values * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
+
+
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.get_parameter("bias"))
+    return layer
+
+
+def make_encoder(spec: Spec, args: Args) -> nn.Sequential:
+    """Observations to --hidden-size features: two tanh layers, or convolutions for images."""
+    layers, size, hidden = nn.Sequential(), spec.obs_shape[0], args.hidden_size
+    if not spec.pixels:
+        first, second = orthogonal(nn.Linear(size, hidden)), orthogonal(nn.Linear(hidden, hidden))
+        return nn.Sequential(first, nn.Tanh(), second, nn.Tanh())
+    widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
+    shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
+    if min(spec.obs_shape[1:]) < 36:  # too small for those strides
+        shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
+    for width, shape in zip(widths, shapes, strict=True):
+        layers.extend([orthogonal(nn.Conv2d(size, width, *shape)), nn.ReLU(inplace=True)])
+        size = width
+    size = layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
+    layers.append(orthogonal(nn.Linear(size, hidden)))
+    if args.network == "small":
+        layers.append(nn.LayerNorm(hidden))
+    return layers.append(nn.ReLU())
+
+
+class Agent(nn.Module):
+    def __init__(self, spec: Spec, args: Args) -> None:
+        super().__init__()
+        self.spec, self.norm_obs = spec, args.norm_obs
+        self.low_precision = args.precision == "bfloat16"
+        self.obs_moments, self.return_moments = Moments(spec.obs_shape), Moments(())
+        self.encoder = make_encoder(spec, args)
+        # Convolutions are costly enough to share. On vectors the critic does better with its own.
+        self.critic_encoder = None if spec.pixels else make_encoder(spec, args)
+        self.actor = orthogonal(nn.Linear(args.hidden_size, spec.num_actions), gain=0.01)
+        self.critic = orthogonal(nn.Linear(args.hidden_size, 1), gain=1.0)
+        if not spec.discrete:
+            self.log_std = nn.Parameter(torch.zeros(spec.num_actions))
+            self.low = nn.Buffer(torch.tensor(spec.action_low))
+            self.high = nn.Buffer(torch.tensor(spec.action_high))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def inputs(self, obs: Tensor) -> Tensor:
+        if not self.spec.pixels:
+            return self.obs_moments.standardise(obs) if self.norm_obs else obs
+        # Most pixels never change, so their variance is no use as a scale.
+        scale = 1 / 64 if self.norm_obs else 1 / 255
+        dtype = torch.bfloat16 if self.low_precision and self.training else torch.float32
+        return (-scale * self.obs_moments.mean).to(dtype).add(obs, alpha=scale)
+
+    def features(self, obs: Tensor, encoder: nn.Module | None = None) -> Tensor:
+        """The actor's by default, [batch, hidden]. The output layers always run in float32."""
+        inputs = self.inputs(obs)
+        with autocast(obs, enabled=self.low_precision and self.training):
+            return (self.encoder if encoder is None else encoder)(inputs).float()
+
+    def policy(self, features: Tensor) -> Distribution:
+        """π(·|s). Validating a distribution's arguments would wait for the device."""
+        if self.spec.discrete:
+            return Categorical(logits=self.actor(features), validate_args=False)
+        normal = Normal(self.actor(features), self.log_std.exp(), validate_args=False)
+        return Independent(normal, 1, validate_args=False)
+
+    def draw(self, features: Tensor) -> Tensor:
+        """Actions from π(·|s): `policy(features).sample()`, in far fewer operations."""
+        outputs = self.actor(features)
+        if self.spec.discrete:  # the Gumbel-max trick
+            return (outputs - torch.empty_like(outputs).exponential_().log()).argmax(1)
+        return outputs + self.log_std.exp() * torch.randn_like(outputs)
+
+    def values(self, obs: Tensor, features: Tensor | None = None) -> Tensor:
+        """V(s), [batch]. Given the actor's features, a shared encoder need not run again."""
+        if features is None or self.critic_encoder is not None:
+            features = self.features(obs, self.critic_encoder)
+        return self.critic(features)[:, 0]
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        """Stretch [-1, 1] over each range that is finite, and clip to the env's bounds."""
+        if self.spec.discrete:
+            return actions + self.spec.first_action
+        stretched = self.low.lerp(self.high, (actions + 1) / 2)
+        actions = stretched.where((self.high - self.low).isfinite(), actions)
+        return actions.clamp(self.low, self.high).reshape(len(actions), *self.spec.action_shape)
+
+    def act(self, obs: Tensor) -> Tensor:
+        """The likeliest actions, ready for the env."""
+        return self.to_env(self.policy(self.features(obs)).mode)
+
+    forward = act  # what torch.export traces
+
+
+class Rollout(NamedTuple):
+    """--num-steps of every env, flattened to [steps * envs, ...]."""
+
+    obs: Tensor
+    actions: Tensor  # as drawn, before any clipping
+    log_probs: Tensor  # under the policy that drew them
+    advantages: Tensor
+    returns: Tensor  # the critic's targets
+
+
+def gae(
+    rewards: Tensor, values: Tensor, next_values: Tensor, terminal: Tensor, done: Tensor, args: Args
+) -> Tensor:
+    """A = Σ (γλ)^k δ_k, up to the episode's end (Schulman et al. 2016). All are [steps, envs].
+
+    A time limit is `done` but not `terminal`: the sum stops there, and its last δ bootstraps.
+    """
+    advantages = rewards + args.gamma * next_values * ~terminal - values  # δ
+    carries = args.gamma * args.gae_lambda * ~(terminal | done)
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += carries[t] * advantages[t + 1]
+    return advantages
+
+
+def policy_loss(ratios: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
+    """-min(r A, clip(r, 1 - ε, 1 + ε) A), where r = π(a|s) / π_old(a|s). Both are [batch]."""
+    return -torch.min(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages).mean()
+
+
+def compute_loss(
+    agent: Agent, batch: Rollout, clip: Tensor, args: Args
+) -> tuple[Tensor, dict[str, Tensor]]:
+    features = agent.features(batch.obs)
+    policy, values = agent.policy(features), agent.values(batch.obs, features)
+    log_ratios = policy.log_prob(batch.actions) - batch.log_probs
+    ratios, advantages = log_ratios.exp(), batch.advantages
+    if args.norm_adv:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    actor_loss = policy_loss(ratios, advantages, clip)
+    critic_loss = (batch.returns - values).square().mean()
+    entropy = policy.entropy().mean()
+    loss = actor_loss + args.vf_coef * critic_loss - args.ent_coef * entropy
+    metrics = {
+        "losses/loss": loss,
+        "losses/policy_loss": actor_loss,
+        "losses/value_loss": critic_loss,
+        "losses/entropy": entropy,
+        "losses/approx_kl": (ratios - 1 - log_ratios).mean(),
+        "losses/clipfrac": ((ratios - 1).abs() > clip).float().mean(),
+    }
+    return loss, {name: value.detach() for name, value in metrics.items()}
+
+
+def explained_variance(rollout: Rollout) -> Tensor:
+    """1 if the critic foresaw the returns exactly, 0 if it did no better than their mean."""
+    return 1 - rollout.advantages.var(correction=0) / (rollout.returns.var(correction=0) + 1e-8)
+
+
+def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
+    weights, rate = list(agent.parameters()), args.learning_rate
+    if args.optimizer == "rmsprop":
+        return {"optimizer": torch.optim.RMSprop(weights, rate, alpha=0.99, eps=1e-5)}
+    fused = weights[0].device.type in ("cpu", "cuda")  # one kernel for all the weights
+    return {"optimizer": torch.optim.Adam(weights, rate, eps=1e-5, fused=fused)}
+
+
+def anneal(optimizers: dict[str, torch.optim.Optimizer], progress: float, args: Args) -> None:
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
+    for optimizer in optimizers.values():
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+
+
+@torch.no_grad()
+def collect(
+    run: Run[Args], agent: Agent, obs: Tensor, discounted: np.ndarray
+) -> tuple[Rollout, Tensor]:
+    """Play a rollout from `obs`. Returns it, and the observations to go on from.
+
+    `discounted` is each env's discounted sum of rewards so far, and is kept up in place.
+    """
+    args, played, outcomes, final_values = run.args, [], [], {}
+    for t in range(args.num_steps):
+        features = agent.features(obs)
+        actions = agent.draw(features)
+        run.envs.send(agent.to_env(actions))
+        played.append((obs, features, actions))
+        step = run.envs.recv()
+        run.record(step)
+        discounted[:] = args.gamma * discounted + step.reward
+        outcomes.append((step.reward, discounted.copy(), step.terminal, step.done))
+        discounted[step.done] = 0
+        if (step.done & ~step.terminal).any():  # after a time limit, `step.obs` is a new episode's
+            final_values[t] = agent.values(step.next_obs)
+        obs = step.obs
+
+    all_obs, features, actions = (torch.cat(column) for column in zip(*played, strict=True))
+    rewards, sums, terminal, done = (
+        torch.from_numpy(np.stack(column)).to(run.device) for column in zip(*outcomes, strict=True)
+    )
+    values = agent.values(all_obs, features).view_as(rewards)  # [steps, envs], all in one pass
+    next_values = torch.cat([values[1:], agent.values(obs)[None]])
+    for t, true_values in final_values.items():
+        next_values[t] = true_values
+    if args.norm_reward:
+        agent.return_moments.update(sums.flatten())
+        rewards = agent.return_moments.standardise(rewards, centre=False)
+    advantages = gae(rewards, values, next_values, terminal, done, args)
+    returns = advantages + values
+    log_probs = agent.policy(features).log_prob(actions)
+    return Rollout(all_obs, actions, log_probs, advantages.flatten(), returns.flatten()), obs
+
+
+def update(
+    agent: Agent,
+    optimizer: torch.optim.Optimizer,
+    batch: Rollout,
+    clip: Tensor,
+    args: Args,
+    loss_fn: Callable[..., tuple[Tensor, dict[str, Tensor]]] = compute_loss,
+) -> dict[str, Tensor]:
+    """One gradient step. Returns metrics."""
+    loss, metrics = loss_fn(agent, batch, clip, args)
+    loss.backward()
+    average_gradients(agent)
+    if args.max_grad_norm:
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+    return metrics
+
+
+def train(args: Args) -> dict[str, Any]:
+    with Run(args, PRESETS, actions="any") as run:
+        args, spec = run.args, run.envs.spec
+        agent = Agent(spec, args).to(run.device)
+        optimizers = make_optimizers(agent, args)
+        loss_fn = run.compile(compute_loss)
+        obs = run.start(agent=agent, **optimizers)
+        discounted = np.zeros(args.num_envs, np.float32)
+
+        while run.running():
+            anneal(optimizers, run.progress, args)
+            scale = 1 - run.progress if args.anneal_clip else 1.0
+            clip = torch.tensor(args.clip_coef * scale).to(run.device)  # a float would recompile
+            rollout, obs = collect(run, agent, obs, discounted)
+            for _ in range(args.update_epochs):
+                order = torch.randperm(len(rollout.obs), device=run.device)
+                for rows in order.tensor_split(args.num_minibatches):
+                    batch = Rollout(*(column[rows] for column in rollout))
+                    run.log(update(agent, optimizers["optimizer"], batch, clip, args, loss_fn))
+            run.log({"losses/explained_variance": explained_variance(rollout)})
+            if args.norm_obs:  # only now, so that the update saw the inputs that the actor saw
+                agent.obs_moments.update(obs.float() if spec.pixels else rollout.obs)
+
+        return run.finish()
+
+
+def load(path: str | Path) -> Agent:
+    """The agent in a checkpoint or a run's folder, ready to act on the CPU."""
+    return load_agent(path, Agent, Args)
+
+
+if __name__ == "__main__":
+    main(train, Args, PRESETS)

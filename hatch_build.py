@@ -12,10 +12,11 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 FOLDERS = ("algos", "common", "tools")
+CHECKOUT_ONLY = ("tools/sync.py",)
 
 
 def for_the_wheel(source: str) -> str:
-    source = re.sub(r"^sys\.path\.insert\(.*\n\n?", "", source, flags=re.M)
+    source = re.sub(r"^sys\.path\.insert\(.*\n(if not .*\n(    .*\n)+)?\n?", "", source, flags=re.M)
     return re.sub(rf"^( *from )({'|'.join(FOLDERS)})\b", r"\1plainrl.\2", source, flags=re.M)
 
 
@@ -28,12 +29,13 @@ class GatherPackage(BuildHookInterface[Any]):
             build_data["force_include_editable"][str(package)] = "plainrl"
             return
         (package / "__init__.py").touch()
-        for folder in FOLDERS:
-            (package / folder).mkdir()
-            (package / folder / "__init__.py").touch()
-            for file in [*(root / folder).glob("*.py"), *(root / folder).glob("*.csv")]:
+        for file in (file for folder in FOLDERS for file in (root / folder).rglob("*")):
+            name = file.relative_to(root)
+            if file.suffix in (".py", ".csv") and name.as_posix() not in CHECKOUT_ONLY:
+                (package / name).parent.mkdir(parents=True, exist_ok=True)
+                (package / name).with_name("__init__.py").touch()
                 text = for_the_wheel(file.read_text(encoding="utf-8"))
-                (package / folder / file.name).write_text(text, encoding="utf-8")
+                (package / name).write_text(text, encoding="utf-8")
         build_data["force_include"][str(package)] = "plainrl"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

@@ -12,6 +12,9 @@ Paper: Bellemare et al. 2017, "A distributional perspective on reinforcement lea
 
 The defaults are tuned to learn in minutes: a smaller network, AdamW, a falling learning rate and
 far fewer steps. --preset paper has the published settings.
+
+Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
+Differs from dqn.py in: Args.check, Agent.q_values, compute_targets, compute_loss, report.
 """
 
 import copy
@@ -23,24 +26,37 @@ from pathlib import Path
 from typing import Any, Literal
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
+    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
+    sys.exit(2)
 
 from common.checkpoints import load_agent
 from common.device import autocast
 from common.distributed import average_gradients, mean_over_processes
 from common.errors import UserError
-from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole
+from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
 from common.spaces import Spec
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn import functional as F
+
+Optimizers = dict[str, optim.Optimizer]
+Loss = tuple[Tensor, Tensor, dict[str, Tensor]]  # the loss, each step's priority, and metrics
 
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
     algo = "c51"
+    n_atoms: Count = PRESET  # returns on the grid
+    v_min: float = PRESET  # the lowest of them
+    v_max: float = PRESET  # the highest
+    gamma: Share = PRESET  # γ, the discount
+    target_network_frequency: Count = PRESET  # steps between moves of the target network
+    tau: Share = 1.0  # how far each move goes; 1 is a copy
+    # Extensions
     double: bool = False  # the online network picks the next action, and the target values it
     dueling: bool = False  # separate streams for the state's value and the actions' advantages
     noisy: bool = False  # after the warm-up, explore with noisy weights in place of ε
@@ -48,26 +64,23 @@ class Args(RunArgs):
     per_alpha: Share = PRESET  # α: 0 draws evenly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
     n_step: Count = 1  # rewards to sum before bootstrapping
-    gamma: Share = PRESET  # γ, the discount
-    optimizer: Literal["adam", "rmsprop"] = PRESET  # AdamW, or centred RMSprop
-    optimizer_eps: Positive = PRESET  # added to the optimiser's denominator
-    learning_rate: NonNegative = PRESET  # at the start
-    lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
-    weight_decay: NonNegative = PRESET  # AdamW's, per unit of learning rate
+    # Exploration
+    start_e: Share = 1.0  # ε, the chance of a random action, at step 0
+    end_e: Share = PRESET  # ε from --exploration-steps on
+    exploration_steps: Count = PRESET  # steps over which ε falls
+    eval_epsilon: Share = PRESET  # ε in evaluation
+    # Replay
     buffer_size: Count = PRESET  # steps that each process's replay holds
     buffer_device: Literal["auto", "cpu"] = "auto"  # auto keeps the replay on --device
     batch_size: Count = PRESET  # steps in each process's share of an update
     learning_starts: Whole = PRESET  # steps of random play before the first update
     train_frequency: Positive = PRESET  # steps between updates; 0.5 is two updates a step
-    target_network_frequency: Count = PRESET  # steps between moves of the target network
-    tau: Share = 1.0  # how far each move goes; 1 is a copy
-    start_e: Share = 1.0  # ε, the chance of a random action, at step 0
-    end_e: Share = PRESET  # ε from --exploration-steps on
-    exploration_steps: Count = PRESET  # steps over which ε falls
-    eval_epsilon: Share = PRESET  # ε in evaluation
-    n_atoms: Count = PRESET  # returns on the grid
-    v_min: float = PRESET  # the lowest of them
-    v_max: float = PRESET  # the highest
+    # Optimiser
+    optimizer: Literal["adam", "rmsprop"] = PRESET  # AdamW, or centred RMSprop
+    optimizer_eps: Positive = PRESET  # added to the optimiser's denominator
+    learning_rate: NonNegative = PRESET  # at the start
+    lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
+    weight_decay: NonNegative = PRESET  # AdamW's, per unit of learning rate
 
     def check(self) -> None:
         super().check()
@@ -80,120 +93,160 @@ class Args(RunArgs):
             raise UserError("the grid needs --v-min below --v-max, and --n-atoms of 2 or more")
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "control": {
-        "total_timesteps": 200_000,
-        "num_envs": 16,
-        "network": "mlp",
-        "hidden_size": 128,
-        "gamma": 0.99,
-        "per_alpha": 0.5,
-        "optimizer": "adam",
-        "learning_rate": 1e-3,
-        "lr_schedule": "cosine",
-        "optimizer_eps": 1e-5,
-        "weight_decay": 0.0,
-        "buffer_size": 100_000,
-        "batch_size": 64,
-        "learning_starts": 2000,
-        "train_frequency": 16,
-        "target_network_frequency": 192,
-        "end_e": 0.1,
-        "exploration_steps": 30_000,
-        "eval_epsilon": 0.0,
-        "eval_every": 25_000,
-        "n_atoms": 101,
-        "v_min": -150.0,
-        "v_max": 150.0,
-    },
-    "pixels": {
-        "total_timesteps": 450_000,
-        "num_envs": 16,
-        "terminal_on_life_loss": True,
-        "network": "small",
-        "hidden_size": 128,
-        "gamma": 0.97,
-        "per_alpha": 0.5,
-        "optimizer": "adam",
-        "learning_rate": 1e-3,
-        "lr_schedule": "linear",
-        "optimizer_eps": 1e-8,
-        "weight_decay": 0.05,
-        "buffer_size": 400_000,
-        "batch_size": 64,
-        "learning_starts": 5000,
-        "train_frequency": 16,
-        "target_network_frequency": 1200,
-        "end_e": 0.01,
-        "exploration_steps": 25_000,
-        "eval_epsilon": 1e-3,
-        "eval_every": 150_000,
-        "n_atoms": 51,
-        "v_min": -5.0,
-        "v_max": 10.0,
-    },
-    "paper": {
-        "total_timesteps": 50_000_000,
-        "num_envs": 1,
-        "terminal_on_life_loss": True,
-        "network": "nature",
-        "hidden_size": 512,
-        "precision": "float32",
-        "gamma": 0.99,
-        "per_alpha": 0.6,
-        "optimizer": "adam",
-        "learning_rate": 2.5e-4,
-        "lr_schedule": "constant",
-        "optimizer_eps": 3.125e-4,
-        "weight_decay": 0.0,
-        "buffer_size": 1_000_000,
-        "batch_size": 32,
-        "learning_starts": 50_000,
-        "train_frequency": 4,
-        "target_network_frequency": 10_000,
-        "end_e": 0.01,
-        "exploration_steps": 1_000_000,
-        "eval_epsilon": 1e-3,
-        "eval_every": 250_000,
-        "n_atoms": 51,
-        "v_min": -10.0,
-        "v_max": 10.0,
-    },
-    "large": {  # for a GPU
-        "total_timesteps": 10_000_000,
-        "num_envs": 64,
-        "terminal_on_life_loss": True,
-        "network": "nature",
-        "hidden_size": 512,
-        "gamma": 0.99,
-        "per_alpha": 0.5,
-        "optimizer": "adam",
-        "learning_rate": 5e-4,
-        "lr_schedule": "constant",
-        "optimizer_eps": 2e-5,
-        "weight_decay": 0.0,
-        "buffer_size": 1_000_000,
-        "batch_size": 512,
-        "learning_starts": 100_000,
-        "train_frequency": 64,
-        "target_network_frequency": 32_000,
-        "end_e": 0.01,
-        "exploration_steps": 1_000_000,
-        "eval_epsilon": 1e-3,
-        "eval_every": 500_000,
-        "n_atoms": 51,
-        "v_min": -10.0,
-        "v_max": 10.0,
-    },
-}
+class Agent(nn.Module):
+    def __init__(self, spec: Spec, args: Args) -> None:
+        super().__init__()
+        self.num_actions, self.first_action = spec.num_actions, spec.first_action
+        self.torso = Torso(spec, args)
+        self.head = Head(self.torso.size, spec.num_actions, args.n_atoms, args)
+        self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms))
+
+    def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns and their probabilities, each [batch, actions, atoms]."""
+        probabilities = self.head(self.torso(obs)).softmax(2)
+        return self.atoms.expand_as(probabilities), probabilities
+
+    def q_values(self, obs: Tensor) -> Tensor:
+        """Expected returns, [batch, actions]."""
+        return expectation(*self.distribution(obs))
+
+    def greedy(self, obs: Tensor) -> Tensor:
+        return self.q_values(obs).argmax(1)
+
+    def act(self, obs: Tensor) -> Tensor:
+        """The best actions, numbered as the env numbers them."""
+        return self.greedy(obs) + self.first_action
+
+    forward = act  # what torch.export traces
 
 
-class MotionConv(nn.Conv2d):
-    """Weighs what differs between stacked frames by 2, and what they share by 1/2."""
+@torch.no_grad()
+def compute_targets(agent: Agent, target: Agent, batch: Batch, args: Args) -> Tensor:
+    """Φ(r + γ Z(s', a*)), as probabilities, [batch, atoms]."""
+    returns, probabilities = target.distribution(batch.next_obs)  # [batch, actions, atoms]
+    next_values = expectation(returns, probabilities)
+    best = agent.greedy(batch.next_obs) if args.double else next_values.argmax(1)
+    targets = batch.rewards[:, None] + batch.discounts[:, None] * pick(returns, best)
+    return project(targets, pick(probabilities, best), agent.atoms)
 
-    def forward(self, frames: Tensor) -> Tensor:
-        weight = 2 * self.weight - 1.5 * self.weight.mean(1, keepdim=True)
-        return F.conv2d(frames, weight, self.bias, self.stride, self.padding)
+
+def project(returns: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
+    """Φ: share each return's probability between the two nearest atoms. All are [batch, atoms]."""
+    last = len(atoms) - 1
+    position = ((returns - atoms[0]) / (atoms[-1] - atoms[0]) * last).clamp(0, last)
+    below = position.long().clamp(0, last - 1)  # the top atom counts as all the way above
+    above = probabilities * (position - below)
+    projected = torch.zeros_like(probabilities).scatter_add(1, below, probabilities - above)
+    return projected.scatter_add(1, below + 1, above)
+
+
+def compute_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> Loss:
+    targets = compute_targets(agent, target, batch, args)
+    logits = pick(agent.head(agent.torso(batch.obs)), batch.actions)  # [batch, atoms]
+    log_probabilities = logits.log_softmax(1)
+    losses = -(targets * log_probabilities).sum(1)  # [batch]
+    priorities = losses.detach() + targets.xlogy(targets).sum(1)  # less the target's entropy
+    metrics = {
+        "losses/q_values": expectation(agent.atoms, log_probabilities.detach().exp()).mean(),
+        "losses/edge_mass": (targets[:, 0] + targets[:, -1]).mean(),
+    }
+    return (batch.weights * losses).mean(), priorities, metrics
+
+
+def update(
+    agent: Agent,
+    target: Agent,
+    optimizers: Optimizers,
+    batch: Batch,
+    args: Args,
+    loss_fn: Callable[..., Loss] = compute_loss,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """One gradient step. Returns the batch's new priorities, and metrics."""
+    if args.noisy:
+        resample_noise(agent, target)
+    loss, priorities, metrics = loss_fn(agent, target, batch, args)
+    loss.backward()
+    average_gradients(agent)
+    for optimizer in optimizers.values():
+        optimizer.step()
+        optimizer.zero_grad()
+    return priorities, {"losses/loss": loss.detach(), **metrics}
+
+
+@torch.no_grad()
+def move_target(target: Agent, agent: Agent, tau: float) -> None:
+    for old, new in zip(target.parameters(), agent.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+def epsilon_at(step: int, args: Args) -> float:
+    if step < args.learning_starts:
+        return 1.0
+    if args.noisy:
+        return 0.0
+    return args.start_e + (args.end_e - args.start_e) * min(1.0, step / args.exploration_steps)
+
+
+@torch.no_grad()
+def explore(agent: Agent, obs: Tensor, epsilon: float, args: Args) -> Tensor:
+    """ε-greedy action indices, drawn apart for each env."""
+    actions = torch.randint(agent.num_actions, (len(obs),), device=obs.device)
+    if epsilon == 1:
+        return actions
+    if args.noisy:
+        resample_noise(agent)
+    return actions.where(torch.rand(len(obs), device=obs.device) < epsilon, agent.greedy(obs))
+
+
+def train(args: Args) -> dict[str, Any]:
+    with Run(args, PRESETS, actions="discrete") as run:
+        args, envs = run.args, run.envs
+        agent = Agent(envs.spec, args).to(run.device)
+        target = copy.deepcopy(agent).requires_grad_(False)
+        optimizers = make_optimizers(agent, args)
+        loss_fn = run.compile(compute_loss)
+        replay = Replay.from_flags(envs, args)
+        obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
+
+        while run.running():
+            epsilon = epsilon_at(run.step, args)
+            run.log({"charts/epsilon": epsilon})
+            actions = explore(agent, obs, epsilon, args)
+            envs.send(actions + agent.first_action)  # the emulators run while we learn
+
+            if run.step < args.learning_starts or not replay.ready:
+                agent.torso.watch(obs)
+                target.torso.watch(obs)
+            else:
+                anneal(optimizers, run.progress, args)
+                beta = args.per_beta + (1 - args.per_beta) * run.progress
+                updates = run.due(args.train_frequency)
+                for batch in replay.batches(updates, args.batch_size, beta=beta):
+                    priorities, metrics = update(agent, target, optimizers, batch, args, loss_fn)
+                    replay.update_priorities(batch.indices, priorities)
+                    report(run, metrics)
+                for _ in range(run.due(args.target_network_frequency)):
+                    move_target(target, agent, args.tau)
+
+            step = envs.recv()
+            replay.add(obs, actions, step)
+            run.record(step)
+            obs = step.obs
+
+        return run.finish()
+
+
+# ---- The parts ----
+
+
+def pick(values: Tensor, actions: Tensor) -> Tensor:
+    """Each row's entry for its action: [batch, actions, ...] to [batch, ...]."""
+    index = actions.view(-1, *[1] * (values.ndim - 1)).expand(-1, 1, *values.shape[2:])
+    return values.gather(1, index).squeeze(1)
+
+
+def expectation(returns: Tensor, probabilities: Tensor) -> Tensor:
+    return (returns * probabilities).sum(-1)
 
 
 class Torso(nn.Module):
@@ -251,6 +304,50 @@ class Torso(nn.Module):
             return self.layers(obs)
 
 
+class MotionConv(nn.Conv2d):
+    """Weighs what differs between stacked frames by 2, and what they share by 1/2."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        weight = 2 * self.weight - 1.5 * self.weight.mean(1, keepdim=True)
+        return F.conv2d(frames, weight, self.bias, self.stride, self.padding)
+
+
+class Head(nn.Module):
+    """Features to `atoms` numbers for each action: [..., features] to [..., actions, atoms]."""
+
+    def __init__(self, features: int, actions: int, atoms: int, args: Args) -> None:
+        super().__init__()
+        self.shape = (actions, atoms)
+        self.advantage = Stream(features, actions * atoms, args)
+        self.value = Stream(features, atoms, args) if args.dueling else None
+
+    def forward(self, features: Tensor) -> Tensor:
+        advantages = self.advantage(features).unflatten(-1, self.shape)
+        if self.value is None:
+            return advantages
+        values = self.value(features)[..., None, :]
+        return values + advantages - advantages.mean(-2, keepdim=True)  # Wang et al. 2016
+
+
+class Stream(nn.Module):
+    """A hidden layer, then an output layer that always runs in float32."""
+
+    def __init__(self, inputs: int, outputs: int, args: Args) -> None:
+        super().__init__()
+        linear = NoisyLinear if args.noisy else nn.Linear
+        self.hidden = linear(inputs, args.hidden_size)
+        self.output = linear(args.hidden_size, outputs)
+        if args.network == "small":  # start with no opinion, or the targets echo a random one
+            nn.init.zeros_(self.output.weight)
+            nn.init.zeros_(self.output.bias)
+        self.low_precision = args.precision == "bfloat16"
+
+    def forward(self, features: Tensor) -> Tensor:
+        with autocast(features, enabled=self.low_precision and self.training):
+            hidden = self.hidden(features).relu()
+        return self.output(hidden.float())
+
+
 class NoisyLinear(nn.Linear):
     """A linear layer with learned, factorised Gaussian noise (Fortunato et al. 2018)."""
 
@@ -280,178 +377,20 @@ def resample_noise(*networks: nn.Module) -> None:
                 layer.resample()
 
 
-class Stream(nn.Module):
-    """A hidden layer, then an output layer that always runs in float32."""
-
-    def __init__(self, inputs: int, outputs: int, args: Args) -> None:
-        super().__init__()
-        linear = NoisyLinear if args.noisy else nn.Linear
-        self.hidden = linear(inputs, args.hidden_size)
-        self.output = linear(args.hidden_size, outputs)
-        if args.network == "small":  # start with no opinion, or the targets echo a random one
-            nn.init.zeros_(self.output.weight)
-            nn.init.zeros_(self.output.bias)
-        self.low_precision = args.precision == "bfloat16"
-
-    def forward(self, features: Tensor) -> Tensor:
-        with autocast(features, enabled=self.low_precision and self.training):
-            hidden = self.hidden(features).relu()
-        return self.output(hidden.float())
-
-
-class Head(nn.Module):
-    """Features to `atoms` numbers for each action: [..., features] to [..., actions, atoms]."""
-
-    def __init__(self, features: int, actions: int, atoms: int, args: Args) -> None:
-        super().__init__()
-        self.shape = (actions, atoms)
-        self.advantage = Stream(features, actions * atoms, args)
-        self.value = Stream(features, atoms, args) if args.dueling else None
-
-    def forward(self, features: Tensor) -> Tensor:
-        advantages = self.advantage(features).unflatten(-1, self.shape)
-        if self.value is None:
-            return advantages
-        values = self.value(features)[..., None, :]
-        return values + advantages - advantages.mean(-2, keepdim=True)  # Wang et al. 2016
-
-
-def expectation(returns: Tensor, probabilities: Tensor) -> Tensor:
-    return (returns * probabilities).sum(-1)
-
-
-class Agent(nn.Module):
-    def __init__(self, spec: Spec, args: Args) -> None:
-        super().__init__()
-        self.num_actions, self.first_action = spec.num_actions, spec.first_action
-        self.torso = Torso(spec, args)
-        self.head = Head(self.torso.size, spec.num_actions, args.n_atoms, args)
-        self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms))
-
-    def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns and their probabilities, each [batch, actions, atoms]."""
-        probabilities = self.head(self.torso(obs)).softmax(2)
-        return self.atoms.expand_as(probabilities), probabilities
-
-    def q_values(self, obs: Tensor) -> Tensor:
-        """Expected returns, [batch, actions]."""
-        return expectation(*self.distribution(obs))
-
-    def greedy(self, obs: Tensor) -> Tensor:
-        return self.q_values(obs).argmax(1)
-
-    def act(self, obs: Tensor) -> Tensor:
-        """The best actions, numbered as the env numbers them."""
-        return self.greedy(obs) + self.first_action
-
-    forward = act  # what torch.export traces
-
-
-def pick(values: Tensor, actions: Tensor) -> Tensor:
-    """Each row's entry for its action: [batch, actions, ...] to [batch, ...]."""
-    index = actions.view(-1, *[1] * (values.ndim - 1)).expand(-1, 1, *values.shape[2:])
-    return values.gather(1, index).squeeze(1)
-
-
-def project(returns: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
-    """Φ: share each return's probability between the two nearest atoms. All are [batch, atoms]."""
-    last = len(atoms) - 1
-    position = ((returns - atoms[0]) / (atoms[-1] - atoms[0]) * last).clamp(0, last)
-    below = position.long().clamp(0, last - 1)  # the top atom counts as all the way above
-    above = probabilities * (position - below)
-    projected = torch.zeros_like(probabilities).scatter_add(1, below, probabilities - above)
-    return projected.scatter_add(1, below + 1, above)
-
-
-@torch.no_grad()
-def compute_targets(agent: Agent, target: Agent, batch: Batch, args: Args) -> Tensor:
-    """Φ(r + γ Z(s', a*)), as probabilities, [batch, atoms]."""
-    returns, probabilities = target.distribution(batch.next_obs)  # [batch, actions, atoms]
-    next_values = expectation(returns, probabilities)
-    best = agent.greedy(batch.next_obs) if args.double else next_values.argmax(1)
-    targets = batch.rewards[:, None] + batch.discounts[:, None] * pick(returns, best)
-    return project(targets, pick(probabilities, best), agent.atoms)
-
-
-def compute_loss(
-    agent: Agent, target: Agent, batch: Batch, args: Args
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """The loss, each step's priority, and metrics."""
-    targets = compute_targets(agent, target, batch, args)
-    logits = pick(agent.head(agent.torso(batch.obs)), batch.actions)  # [batch, atoms]
-    log_probabilities = logits.log_softmax(1)
-    losses = -(targets * log_probabilities).sum(1)  # [batch]
-    priorities = losses.detach() + targets.xlogy(targets).sum(1)  # less the target's entropy
-    metrics = {
-        "losses/q_values": expectation(agent.atoms, log_probabilities.detach().exp()).mean(),
-        "losses/edge_mass": (targets[:, 0] + targets[:, -1]).mean(),
-    }
-    return (batch.weights * losses).mean(), priorities, metrics
-
-
-def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
-    weights = list(agent.parameters())
-    rate, eps = args.learning_rate, args.optimizer_eps
-    optimizer: torch.optim.Optimizer
+def make_optimizers(agent: Agent, args: Args) -> Optimizers:
+    weights, rate, eps = list(agent.parameters()), args.learning_rate, args.optimizer_eps
     if args.optimizer == "rmsprop":
-        optimizer = torch.optim.RMSprop(weights, rate, alpha=0.95, eps=eps, centered=True)
-    else:
-        fused = weights[0].device.type in ("cpu", "cuda")  # one kernel for all the weights
-        decay = args.weight_decay
-        optimizer = torch.optim.AdamW(weights, rate, eps=eps, weight_decay=decay, fused=fused)
-    return {"optimizer": optimizer}
+        return {"optimizer": optim.RMSprop(weights, rate, alpha=0.95, eps=eps, centered=True)}
+    fused = weights[0].device.type in ("cpu", "cuda")  # one kernel for all the weights
+    decay = args.weight_decay
+    return {"optimizer": optim.AdamW(weights, rate, eps=eps, weight_decay=decay, fused=fused)}
 
 
-def anneal(optimizers: dict[str, torch.optim.Optimizer], progress: float, args: Args) -> None:
+def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
     cosine = (1 + math.cos(math.pi * progress)) / 2
     scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
     for optimizer in optimizers.values():
         optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
-
-
-def epsilon_at(step: int, args: Args) -> float:
-    if step < args.learning_starts:
-        return 1.0
-    if args.noisy:
-        return 0.0
-    return args.start_e + (args.end_e - args.start_e) * min(1.0, step / args.exploration_steps)
-
-
-@torch.no_grad()
-def explore(agent: Agent, obs: Tensor, epsilon: float, args: Args) -> Tensor:
-    """ε-greedy action indices, drawn apart for each env."""
-    actions = torch.randint(agent.num_actions, (len(obs),), device=obs.device)
-    if epsilon == 1:
-        return actions
-    if args.noisy:
-        resample_noise(agent)
-    return actions.where(torch.rand(len(obs), device=obs.device) < epsilon, agent.greedy(obs))
-
-
-def update(
-    agent: Agent,
-    target: Agent,
-    optimizers: dict[str, torch.optim.Optimizer],
-    batch: Batch,
-    args: Args,
-    loss_fn: Callable[..., tuple[Tensor, Tensor, dict[str, Tensor]]] = compute_loss,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """One gradient step. Returns the batch's new priorities, and metrics."""
-    if args.noisy:
-        resample_noise(agent, target)
-    loss, priorities, metrics = loss_fn(agent, target, batch, args)
-    loss.backward()
-    average_gradients(agent)
-    for optimizer in optimizers.values():
-        optimizer.step()
-        optimizer.zero_grad()
-    return priorities, {"losses/loss": loss.detach(), **metrics}
-
-
-@torch.no_grad()
-def move_target(target: Agent, agent: Agent, tau: float) -> None:
-    for old, new in zip(target.parameters(), agent.parameters(), strict=True):
-        old.lerp_(new, tau)
 
 
 def report(run: Run[Args], metrics: dict[str, Tensor]) -> None:
@@ -460,51 +399,34 @@ def report(run: Run[Args], metrics: dict[str, Tensor]) -> None:
         run.warn("returns are piling up at an edge of the grid: widen --v-min and --v-max")
 
 
-def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="discrete") as run:
-        args, envs = run.args, run.envs
-        agent = Agent(envs.spec, args).to(run.device)
-        target = copy.deepcopy(agent).requires_grad_(False)
-        optimizers = make_optimizers(agent, args)
-        loss_fn = run.compile(compute_loss)
-        replay = Replay(
-            envs.spec,
-            capacity=args.buffer_size,
-            num_envs=args.num_envs,
-            gamma=args.gamma,
-            n_step=args.n_step,
-            alpha=args.per_alpha if args.per else 0.0,
-            device=run.device,
-            storage_device="cpu" if args.buffer_device == "cpu" else run.device,
-        )
-        obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
-
-        while run.running():
-            epsilon = epsilon_at(run.step, args)
-            run.log({"charts/epsilon": epsilon})
-            actions = explore(agent, obs, epsilon, args)
-            envs.send(actions + agent.first_action)  # the emulators run while we learn
-
-            if run.step < args.learning_starts or not replay.ready:
-                agent.torso.watch(obs)
-                target.torso.watch(obs)
-            else:
-                anneal(optimizers, run.progress, args)
-                beta = args.per_beta + (1 - args.per_beta) * run.progress
-                updates = run.due(args.train_frequency)
-                for batch in replay.batches(updates, args.batch_size, beta=beta):
-                    priorities, metrics = update(agent, target, optimizers, batch, args, loss_fn)
-                    replay.update_priorities(batch.indices, priorities)
-                    report(run, metrics)
-                for _ in range(run.due(args.target_network_frequency)):
-                    move_target(target, agent, args.tau)
-
-            step = envs.recv()
-            replay.add(obs, actions, step)
-            run.record(step)
-            obs = step.obs
-
-        return run.finish()
+PRESETS = preset_table(
+    preset=                   ("control",    "pixels",     "paper",      "large"),
+    total_timesteps=          (200_000,      450_000,      50_000_000,   10_000_000),
+    num_envs=                 (16,           16,           1,            64),
+    terminal_on_life_loss=    (False,        True,         True,         True),
+    network=                  ("mlp",        "small",      "nature",     "nature"),
+    hidden_size=              (128,          128,          512,          512),
+    precision=                ("auto",       "auto",       "float32",    "auto"),
+    eval_every=               (25_000,       150_000,      250_000,      500_000),
+    n_atoms=                  (101,          51,           51,           51),
+    v_min=                    (-150.0,       -5.0,         -10.0,        -10.0),
+    v_max=                    (150.0,        10.0,         10.0,         10.0),
+    gamma=                    (0.99,         0.97,         0.99,         0.99),
+    target_network_frequency= (192,          1200,         10_000,       32_000),
+    per_alpha=                (0.5,          0.5,          0.6,          0.5),
+    end_e=                    (0.1,          0.01,         0.01,         0.01),
+    exploration_steps=        (30_000,       25_000,       1_000_000,    1_000_000),
+    eval_epsilon=             (0.0,          1e-3,         1e-3,         1e-3),
+    buffer_size=              (100_000,      400_000,      1_000_000,    1_000_000),
+    batch_size=               (64,           64,           32,           512),
+    learning_starts=          (2000,         5000,         50_000,       100_000),
+    train_frequency=          (16,           16,           4,            64),
+    optimizer=                ("adam",       "adam",       "adam",       "adam"),
+    optimizer_eps=            (1e-5,         1e-8,         3.125e-4,     2e-5),
+    learning_rate=            (1e-3,         1e-3,         2.5e-4,       5e-4),
+    lr_schedule=              ("cosine",     "linear",     "constant",   "constant"),
+    weight_decay=             (0.0,          0.05,         0.0,          0.0),
+)  # fmt: skip
 
 
 def load(path: str | Path) -> Agent:

@@ -13,6 +13,9 @@ The defaults are tuned to learn in minutes: smaller networks, many envs, fewer u
 returns, Gaussian noise and falling rates. --preset paper has the published settings for vector
 observations. Every preset has LayerNorm after each hidden layer, where the paper has batch
 normalisation, and keeps the actor off the flat ends of its tanh.
+
+Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
+Differs from dqn.py in: Args, Agent, update, explore, train, make_optimizers.
 """
 
 import copy
@@ -24,44 +27,54 @@ from pathlib import Path
 from typing import Any, Literal
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
+    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
+    sys.exit(2)
 
 from common.checkpoints import load_agent
 from common.device import autocast
 from common.distributed import average_gradients, mean_over_processes
-from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole
+from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
 from common.spaces import Spec
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn import functional as F
+
+Optimizers = dict[str, optim.Optimizer]
 
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
     algo = "ddpg"
-    env_id: str = "Pendulum-v1"  # a Gymnasium id or my_module:MyEnv-v0, with bounded Box actions
+    gamma: Share = PRESET  # γ, the discount
+    tau: Share = PRESET  # how far the target networks move after each update
+    # Extensions
     per: bool = False  # prioritized replay: draw steps with large errors more often
     per_alpha: Share = 0.5  # α: 0 draws evenly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
     n_step: Count = PRESET  # rewards to sum before bootstrapping
-    gamma: Share = PRESET  # γ, the discount
-    learning_rate: NonNegative = PRESET  # the critic's, at the start
-    actor_learning_rate: NonNegative = PRESET  # the actor's, at the start
-    lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
-    weight_decay: NonNegative = PRESET  # the L2 penalty on the critic's weights
-    max_grad_norm: Positive | None = None  # clip each network's gradient to this length
+    # Exploration
+    noise: Literal["gaussian", "ou"] = PRESET  # independent each step, or Ornstein-Uhlenbeck
+    exploration_noise: NonNegative = PRESET  # σ at step 0, in halves of each action's range
+    end_noise: NonNegative = PRESET  # σ from --exploration-steps on
+    exploration_steps: Count = PRESET  # steps over which σ moves
+    # Replay
     buffer_size: Count = PRESET  # steps that each process's replay holds
     buffer_device: Literal["auto", "cpu"] = "auto"  # auto keeps the replay on --device
     batch_size: Count = PRESET  # steps in each process's share of an update
     learning_starts: Whole = PRESET  # steps of random play before the first update
     train_frequency: Positive = PRESET  # steps between updates; 0.5 is two updates a step
-    tau: Share = PRESET  # how far the target networks move after each update
-    noise: Literal["gaussian", "ou"] = PRESET  # independent each step, or Ornstein-Uhlenbeck
-    exploration_noise: NonNegative = PRESET  # σ at step 0, in halves of each action's range
-    end_noise: NonNegative = PRESET  # σ from --exploration-steps on
-    exploration_steps: Count = PRESET  # steps over which σ moves
+    # Optimiser
+    learning_rate: NonNegative = PRESET  # the critic's, at the start
+    actor_learning_rate: NonNegative = PRESET  # the actor's, at the start
+    lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
+    weight_decay: NonNegative = PRESET  # the L2 penalty on the critic's weights
+    max_grad_norm: Positive | None = None  # clip each network's gradient to this length
+    # Env
+    env_id: str = "Pendulum-v1"  # a Gymnasium id or my_module:MyEnv-v0, with bounded Box actions
 
     def check(self) -> None:
         super().check()
@@ -70,83 +83,166 @@ class Args(RunArgs):
         self.only_if(moves, "when --exploration-steps ends within the warm-up", "exploration_noise")
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "continuous": {
-        "total_timesteps": 200_000,
-        "num_envs": 16,
-        "network": "mlp",
-        "hidden_size": 128,
-        "n_step": 5,
-        "gamma": 0.99,
-        "learning_rate": 1e-3,
-        "actor_learning_rate": 5e-4,
-        "lr_schedule": "linear",
-        "weight_decay": 0.0,
-        "buffer_size": 500_000,
-        "batch_size": 128,
-        "learning_starts": 5000,
-        "train_frequency": 8,
-        "tau": 0.02,
-        "noise": "gaussian",
-        "exploration_noise": 0.3,
-        "end_noise": 0.1,
-        "exploration_steps": 100_000,
-        "eval_every": 50_000,
-    },
-    "pixels": {
-        "total_timesteps": 300_000,
-        "num_envs": 16,
-        "network": "small",
-        "hidden_size": 256,
-        "n_step": 5,
-        "gamma": 0.99,
-        "learning_rate": 3e-4,
-        "actor_learning_rate": 1e-4,
-        "lr_schedule": "linear",
-        "weight_decay": 0.0,
-        "buffer_size": 50_000,
-        "batch_size": 64,
-        "learning_starts": 5000,
-        "train_frequency": 16,
-        "tau": 0.01,
-        "noise": "gaussian",
-        "exploration_noise": 0.3,
-        "end_noise": 0.1,
-        "exploration_steps": 100_000,
-        "eval_every": 100_000,
-    },
-    "paper": {
-        "total_timesteps": 2_500_000,
-        "num_envs": 1,
-        "network": "mlp",
-        "hidden_size": 400,
-        "precision": "float32",
-        "n_step": 1,
-        "gamma": 0.99,
-        "learning_rate": 1e-3,
-        "actor_learning_rate": 1e-4,
-        "lr_schedule": "constant",
-        "weight_decay": 0.01,
-        "buffer_size": 1_000_000,
-        "batch_size": 64,
-        "learning_starts": 64,
-        "train_frequency": 1,
-        "tau": 1e-3,
-        "noise": "ou",
-        "exploration_noise": 0.2,
-        "end_noise": 0.2,
-        "exploration_steps": 1,
-        "eval_every": 50_000,
-    },
-}
+class Agent(nn.Module):
+    """Inside, every action runs from -1 to 1. Only `to_env` knows the env's bounds."""
+
+    def __init__(self, spec: Spec, args: Args) -> None:
+        super().__init__()
+        self.num_actions, self.action_shape = spec.num_actions, spec.action_shape
+        self.actor = Network(spec, 0, spec.num_actions, args)
+        self.critic = Network(spec, spec.num_actions, 1, args)
+        self.low = nn.Buffer(torch.tensor(spec.action_low))
+        self.high = nn.Buffer(torch.tensor(spec.action_high))
+
+    def policy(self, obs: Tensor) -> Tensor:
+        """μ(s), [batch, actions]."""
+        return self.actor(obs).tanh()
+
+    def value(self, obs: Tensor, actions: Tensor) -> Tensor:
+        """Q(s, a), [batch]."""
+        return self.critic(obs, actions).squeeze(1)
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        return self.low.lerp(self.high, (actions + 1) / 2).reshape(len(actions), *self.action_shape)
+
+    def act(self, obs: Tensor) -> Tensor:
+        """The policy's actions, within the env's bounds."""
+        return self.to_env(self.policy(obs))
+
+    forward = act  # what torch.export traces
 
 
-class MotionConv(nn.Conv2d):
-    """Weighs what differs between stacked frames by 2, and what they share by 1/2."""
+def critic_loss(agent: Agent, target: Agent, batch: Batch) -> tuple[Tensor, Tensor]:
+    """(r + γ Q'(s', μ'(s')) - Q(s, a))², and each step's priority."""
+    with torch.no_grad():
+        next_values = target.value(batch.next_obs, target.policy(batch.next_obs))
+        targets = batch.rewards + batch.discounts * next_values
+    errors = targets - agent.value(batch.obs, batch.actions)  # [batch]
+    return (batch.weights * errors.square()).mean(), errors.detach().abs()
 
-    def forward(self, frames: Tensor) -> Tensor:
-        weight = 2 * self.weight - 1.5 * self.weight.mean(1, keepdim=True)
-        return F.conv2d(frames, weight, self.bias, self.stride, self.padding)
+
+def actor_loss(agent: Agent, batch: Batch) -> Tensor:
+    """-Q(s, μ(s)): its gradient moves each action uphill on the critic.
+
+    An output far out on tanh's flat ends would get no gradient again, so it is pulled back.
+    """
+    outputs = agent.actor(batch.obs)  # [batch, actions]
+    overshoot = F.softshrink(outputs, 2.5).square().sum(1)  # tanh(2.5) is 0.99
+    return (batch.weights * (overshoot - agent.value(batch.obs, outputs.tanh()))).mean()
+
+
+def update(
+    agent: Agent,
+    target: Agent,
+    optimizers: Optimizers,
+    batch: Batch,
+    args: Args,
+    critic_fn: Callable[..., tuple[Tensor, Tensor]] = critic_loss,
+    actor_fn: Callable[..., Tensor] = actor_loss,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """A step for the critic, then one for the actor. Returns new priorities, and metrics."""
+    loss, priorities = critic_fn(agent, target, batch)
+    descend(loss, agent.critic, optimizers["optimizer"], args)
+    # Copied, because under CUDA graphs the next compiled call reuses their memory.
+    loss, priorities = loss.detach().clone(), priorities.clone()
+    policy_loss = actor_fn(agent, batch)
+    descend(policy_loss, agent.actor, optimizers["actor_optimizer"], args)
+    return priorities, {"losses/loss": loss, "losses/actor_loss": policy_loss.detach()}
+
+
+def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: Args) -> None:
+    """One gradient step for `network` alone."""
+    weights = optimizer.param_groups[0]["params"]
+    loss.backward(inputs=weights)
+    average_gradients(network)
+    if args.max_grad_norm:
+        nn.utils.clip_grad_norm_(weights, args.max_grad_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@torch.no_grad()
+def move_target(target: Agent, agent: Agent, tau: float) -> None:
+    for old, new in zip(target.parameters(), agent.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+def sigma_at(step: int, args: Args) -> float:
+    start, end = args.exploration_noise, args.end_noise
+    return start + (end - start) * min(1.0, step / args.exploration_steps)
+
+
+def next_noise(noise: Tensor, args: Args) -> Tensor:
+    """Noise with σ = 1, [envs, actions]. Ornstein-Uhlenbeck's keeps 1 - θ of the last, θ = 0.15."""
+    return (0.85 if args.noise == "ou" else 0.0) * noise + torch.randn_like(noise)
+
+
+@torch.no_grad()
+def explore(agent: Agent, obs: Tensor, noise: Tensor, step: int, args: Args) -> Tensor:
+    if step < args.learning_starts:
+        return torch.rand_like(noise) * 2 - 1
+    return (agent.policy(obs) + sigma_at(step, args) * noise).clamp(-1, 1)
+
+
+def train(args: Args) -> dict[str, Any]:
+    with Run(args, PRESETS, actions="bounded") as run:
+        args, envs = run.args, run.envs
+        agent = Agent(envs.spec, args).to(run.device)
+        target = copy.deepcopy(agent).requires_grad_(False)
+        optimizers = make_optimizers(agent, args)
+        losses = run.compile(critic_loss), run.compile(actor_loss)
+        replay = Replay.from_flags(envs, args)
+        obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
+        noise = torch.zeros(args.num_envs, agent.num_actions, device=run.device)
+
+        while run.running():
+            noise = next_noise(noise, args)
+            run.log({"charts/noise": sigma_at(run.step, args)})
+            actions = explore(agent, obs, noise, run.step, args)
+            envs.send(agent.to_env(actions))
+
+            if run.step < args.learning_starts or not replay.ready:
+                for network in (agent.actor, agent.critic, target.actor, target.critic):
+                    network.torso.watch(obs)
+            else:
+                anneal(optimizers, run.progress, args)
+                beta = args.per_beta + (1 - args.per_beta) * run.progress
+                updates = run.due(args.train_frequency)
+                for batch in replay.batches(updates, args.batch_size, beta=beta):
+                    priorities, metrics = update(agent, target, optimizers, batch, args, *losses)
+                    replay.update_priorities(batch.indices, priorities)
+                    move_target(target, agent, args.tau)
+                    run.log(metrics)
+
+            step = envs.recv()
+            replay.add(obs, actions, step)
+            run.record(step)
+            obs = step.obs
+            noise[step.done.nonzero()[0]] = 0  # a new episode inherits no drift
+
+        return run.finish()
+
+
+# ---- The parts ----
+
+
+class Network(nn.Module):
+    """The actor or the critic. The critic's actions join at the second layer, as in the paper."""
+
+    def __init__(self, spec: Spec, actions_in: int, outputs: int, args: Args) -> None:
+        super().__init__()
+        width = math.ceil(0.75 * args.hidden_size)  # the paper's layers have 400 and 300 units
+        self.torso = Torso(spec, args)
+        self.hidden = nn.Linear(self.torso.size + actions_in, width)
+        # Without this, large values push every unit fully on or off, and Q turns linear in a.
+        self.norm = nn.LayerNorm(width)
+        self.output = nn.Linear(width, outputs)
+        for weight in self.output.parameters():
+            nn.init.uniform_(weight, -3e-3, 3e-3)  # so that tanh starts far from its flat ends
+
+    def forward(self, obs: Tensor, *actions: Tensor) -> Tensor:
+        inputs = torch.cat([self.torso(obs).float(), *actions], dim=1)
+        return self.output(self.norm(self.hidden(inputs)).relu())
 
 
 class Torso(nn.Module):
@@ -204,188 +300,54 @@ class Torso(nn.Module):
             return self.layers(obs)
 
 
-class Network(nn.Module):
-    """The actor or the critic. The critic's actions join at the second layer, as in the paper."""
+class MotionConv(nn.Conv2d):
+    """Weighs what differs between stacked frames by 2, and what they share by 1/2."""
 
-    def __init__(self, spec: Spec, actions_in: int, outputs: int, args: Args) -> None:
-        super().__init__()
-        width = math.ceil(0.75 * args.hidden_size)  # the paper's layers have 400 and 300 units
-        self.torso = Torso(spec, args)
-        self.hidden = nn.Linear(self.torso.size + actions_in, width)
-        # Without this, large values push every unit fully on or off, and Q turns linear in a.
-        self.norm = nn.LayerNorm(width)
-        self.output = nn.Linear(width, outputs)
-        for weight in self.output.parameters():
-            nn.init.uniform_(weight, -3e-3, 3e-3)  # so that tanh starts far from its flat ends
-
-    def forward(self, obs: Tensor, *actions: Tensor) -> Tensor:
-        inputs = torch.cat([self.torso(obs).float(), *actions], dim=1)
-        return self.output(self.norm(self.hidden(inputs)).relu())
+    def forward(self, frames: Tensor) -> Tensor:
+        weight = 2 * self.weight - 1.5 * self.weight.mean(1, keepdim=True)
+        return F.conv2d(frames, weight, self.bias, self.stride, self.padding)
 
 
-class Agent(nn.Module):
-    """Inside, every action runs from -1 to 1. Only `to_env` knows the env's bounds."""
-
-    def __init__(self, spec: Spec, args: Args) -> None:
-        super().__init__()
-        self.num_actions, self.action_shape = spec.num_actions, spec.action_shape
-        self.actor = Network(spec, 0, spec.num_actions, args)
-        self.critic = Network(spec, spec.num_actions, 1, args)
-        self.low = nn.Buffer(torch.tensor(spec.action_low))
-        self.high = nn.Buffer(torch.tensor(spec.action_high))
-
-    def policy(self, obs: Tensor) -> Tensor:
-        """μ(s), [batch, actions]."""
-        return self.actor(obs).tanh()
-
-    def value(self, obs: Tensor, actions: Tensor) -> Tensor:
-        """Q(s, a), [batch]."""
-        return self.critic(obs, actions).squeeze(1)
-
-    def to_env(self, actions: Tensor) -> Tensor:
-        return self.low.lerp(self.high, (actions + 1) / 2).reshape(len(actions), *self.action_shape)
-
-    def act(self, obs: Tensor) -> Tensor:
-        """The policy's actions, within the env's bounds."""
-        return self.to_env(self.policy(obs))
-
-    forward = act  # what torch.export traces
-
-
-def critic_loss(agent: Agent, target: Agent, batch: Batch) -> tuple[Tensor, Tensor]:
-    """(r + γ Q'(s', μ'(s')) - Q(s, a))², and each step's priority."""
-    with torch.no_grad():
-        next_values = target.value(batch.next_obs, target.policy(batch.next_obs))
-        targets = batch.rewards + batch.discounts * next_values
-    errors = targets - agent.value(batch.obs, batch.actions)  # [batch]
-    return (batch.weights * errors.square()).mean(), errors.detach().abs()
-
-
-def actor_loss(agent: Agent, batch: Batch) -> Tensor:
-    """-Q(s, μ(s)): its gradient moves each action uphill on the critic.
-
-    An output far out on tanh's flat ends would get no gradient again, so it is pulled back.
-    """
-    outputs = agent.actor(batch.obs)  # [batch, actions]
-    overshoot = F.softshrink(outputs, 2.5).square().sum(1)  # tanh(2.5) is 0.99
-    return (batch.weights * (overshoot - agent.value(batch.obs, outputs.tanh()))).mean()
-
-
-def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
+def make_optimizers(agent: Agent, args: Args) -> Optimizers:
     fused = agent.low.device.type in ("cpu", "cuda")  # one kernel for all the weights
     actor, critic, decay = agent.actor.parameters(), agent.critic.parameters(), args.weight_decay
     return {
-        "actor_optimizer": torch.optim.Adam(actor, args.actor_learning_rate, fused=fused),
-        "optimizer": torch.optim.Adam(critic, args.learning_rate, weight_decay=decay, fused=fused),
+        "actor_optimizer": optim.Adam(actor, args.actor_learning_rate, fused=fused),
+        "optimizer": optim.Adam(critic, args.learning_rate, weight_decay=decay, fused=fused),
     }
 
 
-def anneal(optimizers: dict[str, torch.optim.Optimizer], progress: float, args: Args) -> None:
+def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
     cosine = (1 + math.cos(math.pi * progress)) / 2
     scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
     for optimizer in optimizers.values():
         optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
 
 
-def sigma_at(step: int, args: Args) -> float:
-    start, end = args.exploration_noise, args.end_noise
-    return start + (end - start) * min(1.0, step / args.exploration_steps)
-
-
-def next_noise(noise: Tensor, args: Args) -> Tensor:
-    """Noise with σ = 1, [envs, actions]. Ornstein-Uhlenbeck's keeps 1 - θ of the last, θ = 0.15."""
-    return (0.85 if args.noise == "ou" else 0.0) * noise + torch.randn_like(noise)
-
-
-@torch.no_grad()
-def explore(agent: Agent, obs: Tensor, noise: Tensor, step: int, args: Args) -> Tensor:
-    if step < args.learning_starts:
-        return torch.rand_like(noise) * 2 - 1
-    return (agent.policy(obs) + sigma_at(step, args) * noise).clamp(-1, 1)
-
-
-def descend(loss: Tensor, network: Network, optimizer: torch.optim.Optimizer, args: Args) -> None:
-    """One gradient step for `network` alone."""
-    weights = optimizer.param_groups[0]["params"]
-    loss.backward(inputs=weights)
-    average_gradients(network)
-    if args.max_grad_norm:
-        nn.utils.clip_grad_norm_(weights, args.max_grad_norm)
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def update(
-    agent: Agent,
-    target: Agent,
-    optimizers: dict[str, torch.optim.Optimizer],
-    batch: Batch,
-    args: Args,
-    critic_fn: Callable[..., tuple[Tensor, Tensor]] = critic_loss,
-    actor_fn: Callable[..., Tensor] = actor_loss,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """A step for the critic, then one for the actor. Returns new priorities, and metrics."""
-    loss, priorities = critic_fn(agent, target, batch)
-    descend(loss, agent.critic, optimizers["optimizer"], args)
-    # Copied, because under CUDA graphs the next compiled call reuses their memory.
-    loss, priorities = loss.detach().clone(), priorities.clone()
-    policy_loss = actor_fn(agent, batch)
-    descend(policy_loss, agent.actor, optimizers["actor_optimizer"], args)
-    return priorities, {"losses/loss": loss, "losses/actor_loss": policy_loss.detach()}
-
-
-@torch.no_grad()
-def move_target(target: Agent, agent: Agent, tau: float) -> None:
-    for old, new in zip(target.parameters(), agent.parameters(), strict=True):
-        old.lerp_(new, tau)
-
-
-def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="bounded") as run:
-        args, envs = run.args, run.envs
-        agent = Agent(envs.spec, args).to(run.device)
-        target = copy.deepcopy(agent).requires_grad_(False)
-        optimizers = make_optimizers(agent, args)
-        losses = run.compile(critic_loss), run.compile(actor_loss)
-        replay = Replay(
-            envs.spec,
-            capacity=args.buffer_size,
-            num_envs=args.num_envs,
-            gamma=args.gamma,
-            n_step=args.n_step,
-            alpha=args.per_alpha if args.per else 0.0,
-            device=run.device,
-            storage_device="cpu" if args.buffer_device == "cpu" else run.device,
-        )
-        obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
-        noise = torch.zeros(args.num_envs, agent.num_actions, device=run.device)
-
-        while run.running():
-            noise = next_noise(noise, args)
-            run.log({"charts/noise": sigma_at(run.step, args)})
-            actions = explore(agent, obs, noise, run.step, args)
-            envs.send(agent.to_env(actions))
-
-            if run.step < args.learning_starts or not replay.ready:
-                for network in (agent.actor, agent.critic, target.actor, target.critic):
-                    network.torso.watch(obs)
-            else:
-                anneal(optimizers, run.progress, args)
-                beta = args.per_beta + (1 - args.per_beta) * run.progress
-                updates = run.due(args.train_frequency)
-                for batch in replay.batches(updates, args.batch_size, beta=beta):
-                    priorities, metrics = update(agent, target, optimizers, batch, args, *losses)
-                    replay.update_priorities(batch.indices, priorities)
-                    move_target(target, agent, args.tau)
-                    run.log(metrics)
-
-            step = envs.recv()
-            replay.add(obs, actions, step)
-            run.record(step)
-            obs = step.obs
-            noise[step.done.nonzero()[0]] = 0  # a new episode inherits no drift
-
-        return run.finish()
+PRESETS = preset_table(
+    preset=                   ("continuous", "pixels",     "paper"),
+    total_timesteps=          (200_000,      300_000,      2_500_000),
+    num_envs=                 (16,           16,           1),
+    network=                  ("mlp",        "small",      "mlp"),
+    hidden_size=              (128,          256,          400),
+    precision=                ("auto",       "auto",       "float32"),
+    eval_every=               (50_000,       100_000,      50_000),
+    gamma=                    (0.99,         0.99,         0.99),
+    tau=                      (0.02,         0.01,         1e-3),
+    n_step=                   (5,            5,            1),
+    noise=                    ("gaussian",   "gaussian",   "ou"),
+    exploration_noise=        (0.3,          0.3,          0.2),
+    end_noise=                (0.1,          0.1,          0.2),
+    exploration_steps=        (100_000,      100_000,      1),
+    buffer_size=              (500_000,      50_000,       1_000_000),
+    batch_size=               (128,          64,           64),
+    learning_starts=          (5000,         5000,         64),
+    train_frequency=          (8,            16,           1),
+    learning_rate=            (1e-3,         3e-4,         1e-3),
+    actor_learning_rate=      (5e-4,         1e-4,         1e-4),
+    lr_schedule=              ("linear",     "linear",     "constant"),
+    weight_decay=             (0.0,          0.0,          0.01),
+)  # fmt: skip
 
 
 def load(path: str | Path) -> Agent:

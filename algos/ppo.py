@@ -7,10 +7,13 @@ once that ratio leaves 1 ± ε.
 Paper: Schulman et al. 2017, "Proximal policy optimization algorithms".
 
     python algos/ppo.py --env-id CartPole-v1
-    python algos/ppo.py --env-id Hopper-v5
+    python algos/ppo.py --env-id Pendulum-v1
 
-The defaults are tuned to learn in minutes: more envs, higher rates, normalised inputs and a
-smaller network. --preset paper has the published settings, for Atari or for Box actions.
+The defaults are tuned to learn in minutes: Adam at higher rates, normalised inputs and a smaller
+network. --preset paper has the published settings.
+
+Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
+Differs from a2c.py in: policy_loss, Rollout, compute_loss, update, collect, train.
 """
 
 import math
@@ -21,40 +24,48 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
+    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
+    sys.exit(2)
 
 from common.checkpoints import load_agent
 from common.device import autocast
 from common.distributed import average_gradients, mean_over_processes
 from common.errors import UserError
-from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share
+from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, preset_table
 from common.run import Run, main
 from common.spaces import Spec
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.distributions import Categorical, Distribution, Independent, Normal
+
+Optimizers = dict[str, optim.Optimizer]
+Loss = tuple[Tensor, dict[str, Tensor]]  # the loss, and metrics
 
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
     algo = "ppo"
+    clip_coef: Positive = PRESET  # ε, how far the probability ratio may leave 1
+    anneal_clip: bool = PRESET  # lower ε to zero over the run
+    update_epochs: Count = PRESET  # passes over each rollout
+    num_minibatches: Count = PRESET  # parts that a rollout is split into
+    norm_adv: bool = True  # standardise the advantages in each minibatch
     num_steps: Count = PRESET  # steps of each env in a rollout
     gamma: Share = PRESET  # γ, the discount
     gae_lambda: Share = PRESET  # λ: 0 trusts the critic after one step, 1 only at the rollout's end
+    ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
+    vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
+    # Scaling
+    norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
+    norm_reward: bool = PRESET  # divide rewards by the spread of the discounted return
+    # Optimiser
     optimizer: Literal["adam", "rmsprop"] = PRESET  # each with ε = 1e-5
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
-    ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
-    vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
     max_grad_norm: Positive | None = 0.5  # clip the gradient to this length
-    norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
-    norm_reward: bool = PRESET  # divide rewards by the spread of the discounted return
-    norm_adv: bool = True  # standardise the advantages in each minibatch
-    num_minibatches: Count = PRESET  # parts that a rollout is split into
-    update_epochs: Count = PRESET  # passes over each rollout
-    clip_coef: Positive = PRESET  # ε, how far the probability ratio may leave 1
-    anneal_clip: bool = PRESET  # lower ε to zero over the run
 
     def check(self) -> None:
         super().check()
@@ -62,167 +73,6 @@ class Args(RunArgs):
             raise UserError(
                 "a minibatch needs 2 steps: lower --num-minibatches or raise --num-steps"
             )
-
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "control": {
-        "total_timesteps": 299_008,
-        "num_envs": 16,
-        "network": "mlp",
-        "hidden_size": 64,
-        "num_steps": 64,
-        "gamma": 0.99,
-        "gae_lambda": 0.95,
-        "optimizer": "adam",
-        "learning_rate": 1e-3,
-        "lr_schedule": "linear",
-        "ent_coef": 3e-3,
-        "vf_coef": 0.5,
-        "norm_obs": True,
-        "norm_reward": True,
-        "eval_every": 100_000,
-        "num_minibatches": 4,
-        "update_epochs": 8,
-        "clip_coef": 0.2,
-        "anneal_clip": False,
-    },
-    "continuous": {
-        "total_timesteps": 999_424,
-        "num_envs": 16,
-        "network": "mlp",
-        "hidden_size": 64,
-        "num_steps": 128,
-        "gamma": 0.99,
-        "gae_lambda": 0.95,
-        "optimizer": "adam",
-        "learning_rate": 1e-3,
-        "lr_schedule": "linear",
-        "ent_coef": 0.0,
-        "vf_coef": 0.5,
-        "norm_obs": True,
-        "norm_reward": True,
-        "eval_every": 250_000,
-        "num_minibatches": 8,
-        "update_epochs": 5,
-        "clip_coef": 0.2,
-        "anneal_clip": False,
-    },
-    "pixels": {
-        "total_timesteps": 1_999_872,
-        "num_envs": 16,
-        "terminal_on_life_loss": True,
-        "network": "small",
-        "hidden_size": 256,
-        "num_steps": 32,
-        "gamma": 0.99,
-        "gae_lambda": 0.9,
-        "optimizer": "adam",
-        "learning_rate": 7e-4,
-        "lr_schedule": "linear",
-        "ent_coef": 0.01,
-        "vf_coef": 0.5,
-        "norm_obs": True,
-        "norm_reward": False,
-        "eval_every": 250_000,
-        "num_minibatches": 4,
-        "update_epochs": 2,
-        "clip_coef": 0.2,
-        "anneal_clip": False,
-    },
-    "paper": {
-        "total_timesteps": 10_000_000,
-        "num_envs": 8,
-        "terminal_on_life_loss": True,
-        "network": "nature",
-        "hidden_size": 512,
-        "num_steps": 128,
-        "gamma": 0.99,
-        "gae_lambda": 0.95,
-        "optimizer": "adam",
-        "learning_rate": 2.5e-4,
-        "lr_schedule": "linear",
-        "ent_coef": 0.01,
-        "vf_coef": 1.0,
-        "norm_obs": False,
-        "norm_reward": False,
-        "eval_every": 250_000,
-        "num_minibatches": 4,
-        "update_epochs": 3,
-        "clip_coef": 0.1,
-        "anneal_clip": True,
-        "precision": "float32",
-    },
-    "paper/continuous": {
-        "total_timesteps": 1_000_000,
-        "num_envs": 1,
-        "network": "mlp",
-        "hidden_size": 64,
-        "num_steps": 2048,
-        "gamma": 0.99,
-        "gae_lambda": 0.95,
-        "optimizer": "adam",
-        "learning_rate": 3e-4,
-        "lr_schedule": "constant",
-        "ent_coef": 0.0,
-        "vf_coef": 0.5,
-        "norm_obs": True,
-        "norm_reward": True,
-        "eval_every": 100_000,
-        "num_minibatches": 32,
-        "update_epochs": 10,
-        "clip_coef": 0.2,
-        "anneal_clip": False,
-        "precision": "float32",
-    },
-}
-
-
-class Moments(nn.Module):
-    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(1, *shape))
-        self.variance = nn.Buffer(torch.ones(1, *shape))
-        self.batches = nn.Buffer(torch.tensor(0))
-
-    def update(self, batch: Tensor) -> None:
-        mean = mean_over_processes(batch.mean(0))
-        variance = mean_over_processes((batch - mean).square().mean(0))
-        self.batches.add_(1)
-        share = 1 / self.batches
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
-        values = values - self.mean if centre else values
-        return (values * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
-
-
-def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.get_parameter("bias"))
-    return layer
-
-
-def make_encoder(spec: Spec, args: Args) -> nn.Sequential:
-    """Observations to --hidden-size features: two tanh layers, or convolutions for images."""
-    layers, size, hidden = nn.Sequential(), spec.obs_shape[0], args.hidden_size
-    if not spec.pixels:
-        first, second = orthogonal(nn.Linear(size, hidden)), orthogonal(nn.Linear(hidden, hidden))
-        return nn.Sequential(first, nn.Tanh(), second, nn.Tanh())
-    widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
-    shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
-    if min(spec.obs_shape[1:]) < 36:  # too small for those strides
-        shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
-    for width, shape in zip(widths, shapes, strict=True):
-        layers.extend([orthogonal(nn.Conv2d(size, width, *shape)), nn.ReLU(inplace=True)])
-        size = width
-    size = layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
-    layers.append(orthogonal(nn.Linear(size, hidden)))
-    if args.network == "small":
-        layers.append(nn.LayerNorm(hidden))
-    return layers.append(nn.ReLU())
 
 
 class Agent(nn.Module):
@@ -291,16 +141,6 @@ class Agent(nn.Module):
     forward = act  # what torch.export traces
 
 
-class Rollout(NamedTuple):
-    """--num-steps of every env, flattened to [steps * envs, ...]."""
-
-    obs: Tensor
-    actions: Tensor  # as drawn, before any clipping
-    log_probs: Tensor  # under the policy that drew them
-    advantages: Tensor
-    returns: Tensor  # the critic's targets
-
-
 def gae(
     rewards: Tensor, values: Tensor, next_values: Tensor, terminal: Tensor, done: Tensor, args: Args
 ) -> Tensor:
@@ -320,9 +160,17 @@ def policy_loss(ratios: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
     return -torch.min(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages).mean()
 
 
-def compute_loss(
-    agent: Agent, batch: Rollout, clip: Tensor, args: Args
-) -> tuple[Tensor, dict[str, Tensor]]:
+class Rollout(NamedTuple):
+    """--num-steps of every env, flattened to [steps * envs, ...]."""
+
+    obs: Tensor
+    actions: Tensor  # as drawn, before any clipping
+    log_probs: Tensor  # under the policy that drew them
+    advantages: Tensor
+    returns: Tensor  # the critic's targets
+
+
+def compute_loss(agent: Agent, batch: Rollout, clip: Tensor, args: Args) -> Loss:
     features = agent.features(batch.obs)
     policy, values = agent.policy(features), agent.values(batch.obs, features)
     log_ratios = policy.log_prob(batch.actions) - batch.log_probs
@@ -344,24 +192,23 @@ def compute_loss(
     return loss, {name: value.detach() for name, value in metrics.items()}
 
 
-def explained_variance(rollout: Rollout) -> Tensor:
-    """1 if the critic foresaw the returns exactly, 0 if it did no better than their mean."""
-    return 1 - rollout.advantages.var(correction=0) / (rollout.returns.var(correction=0) + 1e-8)
-
-
-def make_optimizers(agent: Agent, args: Args) -> dict[str, torch.optim.Optimizer]:
-    weights, rate = list(agent.parameters()), args.learning_rate
-    if args.optimizer == "rmsprop":
-        return {"optimizer": torch.optim.RMSprop(weights, rate, alpha=0.99, eps=1e-5)}
-    fused = weights[0].device.type in ("cpu", "cuda")  # one kernel for all the weights
-    return {"optimizer": torch.optim.Adam(weights, rate, eps=1e-5, fused=fused)}
-
-
-def anneal(optimizers: dict[str, torch.optim.Optimizer], progress: float, args: Args) -> None:
-    cosine = (1 + math.cos(math.pi * progress)) / 2
-    scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
-    for optimizer in optimizers.values():
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+def update(
+    agent: Agent,
+    optimizer: optim.Optimizer,
+    batch: Rollout,
+    clip: Tensor,
+    args: Args,
+    loss_fn: Callable[..., Loss] = compute_loss,
+) -> dict[str, Tensor]:
+    """One gradient step. Returns metrics."""
+    loss, metrics = loss_fn(agent, batch, clip, args)
+    loss.backward()
+    average_gradients(agent)
+    if args.max_grad_norm:
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+    return metrics
 
 
 @torch.no_grad()
@@ -404,25 +251,6 @@ def collect(
     return Rollout(all_obs, actions, log_probs, advantages.flatten(), returns.flatten()), obs
 
 
-def update(
-    agent: Agent,
-    optimizer: torch.optim.Optimizer,
-    batch: Rollout,
-    clip: Tensor,
-    args: Args,
-    loss_fn: Callable[..., tuple[Tensor, dict[str, Tensor]]] = compute_loss,
-) -> dict[str, Tensor]:
-    """One gradient step. Returns metrics."""
-    loss, metrics = loss_fn(agent, batch, clip, args)
-    loss.backward()
-    average_gradients(agent)
-    if args.max_grad_norm:
-        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm)
-    optimizer.step()
-    optimizer.zero_grad()
-    return metrics
-
-
 def train(args: Args) -> dict[str, Any]:
     with Run(args, PRESETS, actions="any") as run:
         args, spec = run.args, run.envs.spec
@@ -447,6 +275,103 @@ def train(args: Args) -> dict[str, Any]:
                 agent.obs_moments.update(obs.float() if spec.pixels else rollout.obs)
 
         return run.finish()
+
+
+# ---- The parts ----
+
+
+def make_encoder(spec: Spec, args: Args) -> nn.Sequential:
+    """Observations to --hidden-size features: two tanh layers, or convolutions for images."""
+    layers, size, hidden = nn.Sequential(), spec.obs_shape[0], args.hidden_size
+    if not spec.pixels:
+        first, second = orthogonal(nn.Linear(size, hidden)), orthogonal(nn.Linear(hidden, hidden))
+        return nn.Sequential(first, nn.Tanh(), second, nn.Tanh())
+    widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
+    shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
+    if min(spec.obs_shape[1:]) < 36:  # too small for those strides
+        shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
+    for width, shape in zip(widths, shapes, strict=True):
+        layers.extend([orthogonal(nn.Conv2d(size, width, *shape)), nn.ReLU(inplace=True)])
+        size = width
+    size = layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
+    layers.append(orthogonal(nn.Linear(size, hidden)))
+    if args.network == "small":
+        layers.append(nn.LayerNorm(hidden))
+    return layers.append(nn.ReLU())
+
+
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.get_parameter("bias"))
+    return layer
+
+
+class Moments(nn.Module):
+    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(1, *shape))
+        self.variance = nn.Buffer(torch.ones(1, *shape))
+        self.batches = nn.Buffer(torch.tensor(0))
+
+    def update(self, batch: Tensor) -> None:
+        mean = mean_over_processes(batch.mean(0))
+        variance = mean_over_processes((batch - mean).square().mean(0))
+        self.batches.add_(1)
+        share = 1 / self.batches
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+
+    def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
+        values = values - self.mean if centre else values
+        return (values * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
+
+
+def make_optimizers(agent: Agent, args: Args) -> Optimizers:
+    weights, rate = list(agent.parameters()), args.learning_rate
+    if args.optimizer == "rmsprop":
+        return {"optimizer": optim.RMSprop(weights, rate, alpha=0.99, eps=1e-5)}
+    fused = weights[0].device.type in ("cpu", "cuda")  # one kernel for all the weights
+    return {"optimizer": optim.Adam(weights, rate, eps=1e-5, fused=fused)}
+
+
+def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
+    for optimizer in optimizers.values():
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+
+
+def explained_variance(rollout: Rollout) -> Tensor:
+    """1 if the critic foresaw the returns exactly, 0 if it did no better than their mean."""
+    return 1 - rollout.advantages.var(correction=0) / (rollout.returns.var(correction=0) + 1e-8)
+
+
+PRESETS = preset_table(
+    preset=                ("control",  "continuous", "pixels",   "paper",    "paper/continuous"),
+    total_timesteps=       (299_008,    999_424,      1_999_872,  10_000_000, 1_000_000),
+    num_envs=              (16,         16,           16,         8,          1),
+    terminal_on_life_loss= (False,      False,        True,       True,       False),
+    network=               ("mlp",      "mlp",        "small",    "nature",   "mlp"),
+    hidden_size=           (64,         64,           256,        512,        64),
+    precision=             ("auto",     "auto",       "auto",     "float32",  "float32"),
+    eval_every=            (100_000,    250_000,      250_000,    250_000,    100_000),
+    clip_coef=             (0.2,        0.2,          0.2,        0.1,        0.2),
+    anneal_clip=           (False,      False,        False,      True,       False),
+    update_epochs=         (8,          5,            2,          3,          10),
+    num_minibatches=       (4,          8,            4,          4,          32),
+    num_steps=             (64,         128,          32,         128,        2048),
+    gamma=                 (0.99,       0.99,         0.99,       0.99,       0.99),
+    gae_lambda=            (0.95,       0.95,         0.9,        0.95,       0.95),
+    ent_coef=              (3e-3,       0.0,          0.01,       0.01,       0.0),
+    vf_coef=               (0.5,        0.5,          0.5,        1.0,        0.5),
+    norm_obs=              (True,       True,         True,       False,      True),
+    norm_reward=           (True,       True,         False,      False,      True),
+    optimizer=             ("adam",     "adam",       "adam",     "adam",     "adam"),
+    learning_rate=         (1e-3,       1e-3,         7e-4,       2.5e-4,     3e-4),
+    lr_schedule=           ("linear",   "linear",     "linear",   "linear",   "constant"),
+)  # fmt: skip
 
 
 def load(path: str | Path) -> Agent:

@@ -2,36 +2,34 @@
 
 import json
 import os
-import random
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import numpy as np
 import torch
 
-from .errors import RunError, UserError, _first_line
-from .flags import _ArgsT, _build
+from .errors import RunError, UserError, first_line
+from .flags import ArgsT, build_args
 from .spaces import Spec
 
-_FORMAT = 1
+FORMAT = 1
 _AgentT = TypeVar("_AgentT", bound=torch.nn.Module)
 
 
 def load_agent(
-    path: str | Path, agent_class: Callable[[Spec, _ArgsT], _AgentT], args_class: type[_ArgsT]
+    path: str | Path, agent_class: Callable[[Spec, ArgsT], _AgentT], args_class: type[ArgsT]
 ) -> _AgentT:
     """The agent in a `.pt` file, or a run folder's last one: on the CPU, frozen, in eval mode."""
-    saved = _read_checkpoint(path, args_class.algo)
+    saved = read_checkpoint(path, args_class.algo)
     with torch.random.fork_rng(devices=[]):
-        agent = agent_class(Spec(**saved["spec"]), _build(args_class, saved["args"], set()))
-    _restore(agent, saved["parts"]["agent"], path)
+        agent = agent_class(Spec(**saved["spec"]), build_args(args_class, saved["args"], set()))
+    restore_part(agent, saved["parts"]["agent"], path)
     return agent.eval().requires_grad_(False)
 
 
-def _restore(part: Any, state: Any, path: str | Path) -> None:
+def restore_part(part: Any, state: Any, path: str | Path) -> None:
     try:
         part.load_state_dict(state)
     except (RuntimeError, ValueError, KeyError) as error:
@@ -43,13 +41,13 @@ def _restore(part: Any, state: Any, path: str | Path) -> None:
 def _check_origin(saved: Any, path: Path, algo: str | None) -> None:
     if not isinstance(saved, dict) or not {"format", "algo", "args"} <= saved.keys():
         raise UserError(f"{path} was not written by plainrl: give a run's folder or a .pt in one")
-    if saved["format"] != _FORMAT:
-        raise UserError(f"{path} has format {saved['format']}, not {_FORMAT}: upgrade plainrl")
+    if saved["format"] != FORMAT:
+        raise UserError(f"{path} has format {saved['format']}, not {FORMAT}: upgrade plainrl")
     if algo not in (None, saved["algo"]):
         raise UserError(f"{path} belongs to {saved['algo']}, not {algo}: use {saved['algo']}.py")
 
 
-def _read_checkpoint(path: str | Path, algo: str | None = None) -> dict[str, Any]:
+def read_checkpoint(path: str | Path, algo: str | None = None) -> dict[str, Any]:
     file = Path(path) / "checkpoint.pt" if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise UserError(f"there is no {file}: give a run's folder or a .pt file in one")
@@ -64,20 +62,20 @@ def _read_checkpoint(path: str | Path, algo: str | None = None) -> dict[str, Any
     return saved
 
 
-def _read_config(folder: str | Path, algo: str | None = None) -> dict[str, Any]:
+def read_config(folder: str | Path, algo: str | None = None) -> dict[str, Any]:
     file = Path(folder) / "config.json"
     try:
         config: dict[str, Any] = json.loads(file.read_text(encoding="utf-8-sig"))
     except OSError:
         raise UserError(f"{folder} is not a run's folder: it has no config.json") from None
     except ValueError as error:
-        raise UserError(f"{file} is damaged ({_first_line(error)}): use another copy") from None
+        raise UserError(f"{file} is damaged ({first_line(error)}): use another copy") from None
     _check_origin(config, file, algo)
     return config
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write beside `path` and swap at the end, so that a crash leaves the old file whole."""
     partial = path.with_name(path.name + ".partial")
     try:
@@ -89,44 +87,12 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise RunError(
-            f"can't write {path} ({_first_line(cause)}): free some space, then use --resume"
+            f"can't write {path} ({first_line(cause)}): free some space, then use --resume"
         ) from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _on_cpu(content: Any) -> Any:
-    """The same nest of tensors on the CPU, so that it loads on any machine."""
-    if isinstance(content, dict):
-        return {key: _on_cpu(value) for key, value in content.items()}
-    if isinstance(content, list):
-        return [_on_cpu(value) for value in content]
-    return content.cpu() if isinstance(content, torch.Tensor) else content
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    with _replacing(path) as file:
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
         file.write(json.dumps(content, indent=2).encode() + b"\n")
-
-
-def _seed_everything(*entropy: int) -> None:
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
-def _random_state(device: torch.device) -> dict[str, Any]:
-    name, keys, *rest = np.random.get_state()
-    state = {"python": random.getstate(), "numpy": (name, np.asarray(keys).tolist(), *rest)}
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state | {"cpu": torch.get_rng_state()}
-
-
-def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)

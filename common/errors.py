@@ -14,7 +14,7 @@ class RunError(Exception):
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     """Exit with status 2 for a user's mistake, 1 for a failed run and 130 for Ctrl-C."""
     try:
         yield
@@ -25,9 +25,9 @@ def _plain_errors() -> Iterator[None]:
         sys.exit(130)
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
-def _missing_extra(what: str, extra: str, packages: str) -> UserError:
+def missing_extra(what: str, extra: str, packages: str) -> UserError:
     return UserError(f"{what} needs the {extra} extra: run pip install {packages}")

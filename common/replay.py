@@ -9,16 +9,16 @@ the n steps after it are stored, and again once its stack's oldest frame is over
 import math
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .device import _memory_bytes, _to_device
-from .envs import Step
+from .device import memory_bytes, to_device
+from .envs import Envs, Step
 from .errors import UserError
-from .spaces import Spec, _channels_last
+from .spaces import Spec, channels_last
 
 _BLOCK = 128  # slots per block: a draw picks a block by its total mass, then a slot within it
 _CHUNK_BYTES = 1 << 22  # a checkpoint compresses this much at a time
@@ -62,7 +62,7 @@ class Replay:
         if size < least:
             raise UserError(f"--buffer-size must be {least} or more for these envs and --n-step")
         needed = size * (math.prod(frame_shape) * dtype.itemsize + 32)
-        if store.type != "meta" and needed > (room := _memory_bytes(store)):
+        if store.type != "meta" and needed > (room := memory_bytes(store)):
             way_out = "" if store.type == "cpu" else ", or use --buffer-device cpu"
             raise UserError(
                 f"the replay needs {needed / 1e9:.1f} GB and {store} has {room / 1e9:.1f} GB: "
@@ -98,6 +98,20 @@ class Replay:
         self._newest = 0  # a slot that is known to have mass
         self._adds = 0
 
+    @classmethod
+    def from_flags(cls, envs: Envs, args: Any) -> Self:
+        """For `envs`, by a script's --buffer-size, --buffer-device, --gamma, --n-step and --per."""
+        return cls(
+            envs.spec,
+            capacity=args.buffer_size,
+            num_envs=envs.num_envs,
+            gamma=args.gamma,
+            n_step=args.n_step,
+            alpha=args.per_alpha if args.per else 0.0,
+            device=envs.device,
+            storage_device="cpu" if args.buffer_device == "cpu" else envs.device,
+        )
+
     @property
     def ready(self) -> bool:
         """Whether there is a whole n-step return to sample."""
@@ -108,7 +122,7 @@ class Replay:
         if self._starting.any():
             starting = np.flatnonzero(self._starting)
             self._head_ages[starting] = 0
-            self._push(starting, obs[_to_device(starting, obs.device)])
+            self._push(starting, obs[to_device(starting, obs.device)])
         slots = self._heads % self._size
         self._has_step[slots] = True
         outcomes = np.array([step.reward, ~step.terminal, ~(step.terminal | step.done)], np.float32)
@@ -146,7 +160,7 @@ class Replay:
             indices=slots,
         )
         if self._store != self._device:
-            batch = Batch._make([*(_to_device(part, self._device) for part in batch[:-1]), slots])
+            batch = Batch._make([*(to_device(part, self._device) for part in batch[:-1]), slots])
         return batch
 
     def batches(self, count: int, batch_size: int, *, beta: float = 1.0) -> Iterator[Batch]:
@@ -167,7 +181,7 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         used = min(self._size, int(self._heads.max()) + 1)
-        tables = {name: _compress(table[:used]) for name, table in self._tables().items()}
+        tables = {name: _compress(table[:used]) for name, table in self.tables().items()}
         return tables | {
             "max_mass": self._max_mass,
             "heads": self._heads.tolist(),
@@ -177,7 +191,7 @@ class Replay:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the contents. The next `add` starts a new episode in every env."""
-        for name, table in self._tables().items():
+        for name, table in self.tables().items():
             _decompress(state[name], into=table)
         self._max_mass = self._put(state["max_mass"])
         self._heads = np.array(state["heads"])
@@ -187,7 +201,7 @@ class Replay:
         # The open episodes end as at a time limit: their last steps bootstrap, and run on no more.
         self._outcomes[self._put((self._heads - self._envs) % self._size), 2] = 0
 
-    def _tables(self) -> dict[str, Tensor]:
+    def tables(self) -> dict[str, Tensor]:
         return {
             "frames": self._frames,
             "ages": self._ages,
@@ -198,7 +212,7 @@ class Replay:
         }
 
     def _put(self, data: np.ndarray | Tensor) -> Tensor:
-        return _to_device(data, self._store)
+        return to_device(data, self._store)
 
     def _push(self, envs: np.ndarray | slice, obs: Tensor) -> None:
         """Give each of `envs` a new slot that holds `obs`."""
@@ -241,11 +255,11 @@ class Replay:
     def _observations(self, slots: Tensor) -> Tensor:
         if self._spec.stack == 1:
             obs = self._frames.index_select(0, slots)
-            return _channels_last(obs) if self._spec.pixels else obs
+            return channels_last(obs) if self._spec.pixels else obs
         frames = (slots[:, None] - self._lags * self._envs) % self._size  # [batch, stack]
         frames.masked_fill_(self._lags > self._ages[slots][:, None], self._size)
         stacks = self._frames.index_select(0, frames.flatten()).unflatten(0, frames.shape)
-        return _channels_last(stacks)
+        return channels_last(stacks)
 
 
 def _compress(table: Tensor) -> list[Tensor]:

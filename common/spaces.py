@@ -31,7 +31,7 @@ class Spec:
 
 def prepare_obs(obs: Any, space: gym.Space[Any]) -> Tensor:
     """Turn one raw observation from `space` into an agent's input: a batch of one, on the CPU."""
-    return torch.from_numpy(_encode(obs, space, _is_image(space))[None])
+    return torch.from_numpy(encode_obs(obs, space, _is_image(space))[None])
 
 
 def _channels_come_last(shape: tuple[int, ...]) -> bool:
@@ -56,7 +56,7 @@ def _is_image(space: gym.Space[Any]) -> bool:
     return narrow and side >= (16 if space.dtype.kind == "f" else 5)
 
 
-def _encode(obs: Any, space: Any, image: bool) -> np.ndarray:
+def encode_obs(obs: Any, space: Any, image: bool) -> np.ndarray:
     """Always a copy, since an env may reuse its observation's memory."""
     if image:
         if space.dtype != np.uint8 or space.high.max() != 255:
@@ -71,7 +71,7 @@ def _encode(obs: Any, space: Any, image: bool) -> np.ndarray:
     return np.array(obs, np.float32).reshape(-1)
 
 
-def _describe(observations: gym.Space[Any], actions: gym.Space[Any]) -> Spec:
+def describe_spaces(observations: gym.Space[Any], actions: gym.Space[Any]) -> Spec:
     if isinstance(observations, gym.spaces.Box) and _is_image(observations):
         shape = _to_planes(observations.low).shape
     elif observations.is_np_flattenable:
@@ -92,21 +92,9 @@ def _describe(observations: gym.Space[Any], actions: gym.Space[Any]) -> Spec:
     raise UserError(f"no script serves {actions} actions: wrap them as Discrete or a float Box")
 
 
-def _channels_last(frames: Tensor) -> Tensor:
+def channels_last(frames: Tensor) -> Tensor:
     """The same [batch, channels, H, W] images, in the layout that convolutions run fastest on.
 
     Stacking bytes is several times faster than `Tensor.contiguous(memory_format=...)`.
     """
     return torch.stack(frames.unbind(1), dim=-1).permute(0, 3, 1, 2)
-
-
-def _check_actions(algo: str, spec: Spec, served: str) -> None:
-    bounded = np.isfinite(spec.action_low + spec.action_high).all()
-    kind = "discrete" if spec.discrete else "bounded" if bounded else "unbounded"
-    if served not in ("any", kind):
-        words, scripts = {
-            "discrete": ("Discrete", "dqn, c51, qr_dqn, iqn, fqf, mdqn, ppo or a2c"),
-            "bounded": ("Box", "ddpg, ppo or a2c"),
-            "unbounded": ("unbounded Box", "ppo or a2c"),
-        }[kind]
-        raise UserError(f"{algo} can't serve this env's {words} actions: use {scripts}")

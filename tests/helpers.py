@@ -5,9 +5,11 @@ import sys
 import time
 from pathlib import Path
 
-from common.flags import _apply_preset
+from common.flags import apply_preset
 from common.replay import Batch
+from common.run import scripts_by_actions
 from common.spaces import Spec
+from tools.scripts import ALGOS, import_script
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ QUANTILE = ("qr_dqn", "iqn", "fqf")
 DISTRIBUTIONAL = ("c51", *QUANTILE)
 VALUE = ("dqn", *DISTRIBUTIONAL, "mdqn")
 POLICY = ("a2c", "ppo")
-ALL = (*VALUE, "ddpg", *POLICY)
+ALL = ALGOS  # whatever is in algos/
 scripts = pytest.mark.scripts
 
 VECTORS = Spec(obs_shape=(6,), num_actions=3)
@@ -38,7 +40,7 @@ def close(actual, expected, mistake, tolerance=1e-5):
 
 
 def make_args(script, spec=VECTORS, **flags):
-    return _apply_preset(script.Args(**flags), script.PRESETS, spec)
+    return apply_preset(script.Args(**flags), script.PRESETS, spec)
 
 
 def make_agent(script, spec=VECTORS, **flags):
@@ -65,17 +67,25 @@ def random_batch(spec, size=5):
     return Batch(obs, actions, rewards, discounts, next_obs, weights, torch.arange(size))
 
 
-def brief(algo):
-    """Flags for a run that takes a few dozen updates."""
+def flags_of(script, **flags):
+    """Those of `flags` that the script has."""
+    return {name: value for name, value in flags.items() if hasattr(script.Args, name)}
+
+
+def needs_box(script):
+    return scripts_by_actions().get(script.Args.algo) == "bounded"
+
+
+def brief(script):
+    """Flags for a run that takes a few dozen updates, for a script or its name."""
+    script = import_script(script) if isinstance(script, str) else script
     flags = {"total_timesteps": 256, "num_envs": 4, "hidden_size": 16, "eval_episodes": 2}
-    if algo in POLICY:
-        return flags | {"num_steps": 8}
     flags |= {"learning_starts": 32, "buffer_size": 500, "batch_size": 8, "train_frequency": 8}
-    return flags if algo == "ddpg" else flags | {"target_network_frequency": 40}
+    return flags_of(script, **flags, num_steps=8, target_network_frequency=40)
 
 
 def train(script, folder="run", **flags):
-    flags = {"device": "cpu", **brief(script.Args.algo), **flags}
+    flags = {"device": "cpu", **brief(script), **flags}
     return script.train(script.Args(run_dir=str(folder), **flags))
 
 

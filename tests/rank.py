@@ -12,7 +12,7 @@ from common.run import Run
 from tools.scripts import import_script
 
 import torch
-from helpers import ALL, POLICY, VALUE, VECTORS, make_agent, random_batch, train
+from helpers import ALL, VECTORS, flags_of, make_agent, needs_box, random_batch, train
 
 torch.distributed.init_process_group("gloo")
 rank, found, start_run = torch.distributed.get_rank(), {}, Run.start
@@ -30,10 +30,9 @@ for algo in ALL:
     kwargs = {
         "kind": "image",
         "shape": [3, 9, 9],
-        "actions": "box" if algo == "ddpg" else "discrete",
+        "actions": "box" if needs_box(script) else "discrete",
     }
-    flags = {} if algo in POLICY else {"per": True, "n_step": 2}
-    flags |= {"noisy": True} if algo in VALUE else {}
+    flags = flags_of(script, per=True, n_step=2, noisy=True)
     train(script, algo, env_id="toy_envs:Random-v0", env_kwargs=kwargs, **flags)
     result = script.train(script.Args(resume=algo, total_timesteps=320))
     found[algo] = found["latest"] | {"result": result}

@@ -52,7 +52,7 @@ def play(script, rig=lambda agent: None, env_kwargs=None, **flags):
         agent = script.Agent(run.envs.spec, run.args)
         rig(agent)
         rollout, _ = script.collect(run, agent, run.start(agent=agent), np.zeros(2, np.float32))
-        return rollout, agent, run.args, run.envs._envs.envs[0].unwrapped
+        return rollout, agent, run.args, run.envs.backend.envs[0].unwrapped
 
 
 @scripts(*POLICY)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import shutil
+import sys
 
 from common.envs import Step
 from common.replay import Replay
@@ -22,6 +23,7 @@ from helpers import (
     close,
     make_agent,
     metric,
+    needs_box,
     random_batch,
     random_obs,
     scripts,
@@ -39,16 +41,16 @@ def extensions(script):
 
 
 def spec_for(script, pixels):
-    boxes = script.Args.algo in ("ddpg", "a2c")
+    boxes = needs_box(script) or script.Args.algo == "a2c"
     return [[VECTORS, PIXELS], [BOX_VECTORS, BOX_PIXELS]][boxes][pixels]
 
 
 def loss_inputs(script, agent, args, spec, device="cpu"):
     obs = random_obs(spec).to(device)
-    if args.algo not in POLICY:
+    if not hasattr(script, "Rollout"):
         batch = random_batch(spec)
         inputs = [agent, copy.deepcopy(agent), type(batch)(*(x.to(device) for x in batch))]
-        return inputs if args.algo == "ddpg" else [*inputs, args]
+        return [*inputs, args] if hasattr(script, "compute_loss") else inputs
     with torch.no_grad():
         actions = agent.draw(agent.features(obs))
     rollout = script.Rollout(
@@ -58,7 +60,7 @@ def loss_inputs(script, agent, args, spec, device="cpu"):
 
 
 def loss_function(script):
-    return script.critic_loss if script.Args.algo == "ddpg" else script.compute_loss
+    return getattr(script, "compute_loss", None) or script.critic_loss
 
 
 @scripts(*VALUE, "ddpg")
@@ -147,9 +149,9 @@ def test_the_loss_traces_as_one_graph_and_act_exports(script, pixels):
 def test_a_traced_run_compiles_each_loss_once_and_learns_the_same(script, monkeypatch):
     graphs = CompileCounterWithBackend("aot_eager")  # all but the slow C++ step
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=graphs))
-    monkeypatch.setattr("common.run._check_compiler", lambda device: None)
+    monkeypatch.setenv("CXX", sys.executable)  # any program will do, as none is run
     train(script, "plain"), train(script, "compiled", compile=True)
-    assert graphs.frame_count == (2 if script.Args.algo == "ddpg" else 1)
+    assert graphs.frame_count == (1 if hasattr(script, "compute_loss") else 2)
     weights = [checkpoint(name)["parts"]["agent"] for name in ("plain", "compiled")]
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
@@ -169,7 +171,7 @@ def test_a_compiled_run_learns_the_same(script):
 def test_a_cuda_run_resumes_and_loads_on_the_cpu(script, compile):
     torch.compiler.reset()
     kwargs = {"kind": "image", "shape": [3, 40, 50]}
-    kwargs["actions"] = "box" if script.Args.algo == "ddpg" else "discrete"
+    kwargs["actions"] = "box" if needs_box(script) else "discrete"
     train(
         script,
         env_id="toy_envs:Random-v0",

@@ -1,34 +1,36 @@
 """Every command and program in the README and docs runs, shortened, and every link is good."""
 
-import importlib.util
+import importlib
 import re
 import shlex
 import subprocess
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from common import run
-from common.flags import _cli, _parse
-from tools import bench, sweep
+from common.command_line import parse_args, parse_options
+from common.run import _setup
+from tools import bench, sweep, sync
 from tools.scripts import import_ours, import_script
 
 import pytest
 from helpers import ALL, ROOT, brief, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-NOT_OURS = ("git", "cd", "pip", "source", "sbatch", "srun", "python3", "#SBATCH", "#!/bin/bash")
+BLOCKS = {page: re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+NOT_OURS = ("pip", "sbatch", "#SBATCH", "#!/bin/bash")
 
 
-def shorten(set_up):
-    def shortened(self, args, presets, actions):
-        flags = {"total_timesteps": 96}
+def shorten(validate):
+    """The flags as written are checked first, and only then cut down."""
+
+    def shortened(args):
+        validate(args)
         if not args.resume:
-            flags |= brief(args.algo) | {"total_timesteps": 96, "num_envs": 2, "eval_episodes": 1}
-            if args.env_id[0].isupper() and "-v" not in args.env_id:
-                flags["env_kwargs"] = {"max_num_frames_per_episode": 200}
-        vars(args).update(flags)
-        vars(args).get("_given", set()).update(flags)
-        set_up(self, args, presets, actions)
+            vars(args).update(brief(args.algo), total_timesteps=96, num_envs=2, eval_episodes=1)
+            vars(args).update({"num_minibatches": 2} if "num_minibatches" in vars(args) else {})
+            if _setup.atari_protocol(args.env_id, {}):
+                args.env_kwargs = {"max_num_frames_per_episode": 200}
+        args.total_timesteps = min(args.total_timesteps, 192)
 
     return shortened
 
@@ -36,20 +38,22 @@ def shorten(set_up):
 def run_program(path, *flags):
     name = Path(path).stem
     if name == "bench":
-        assert set(_cli(bench.Options, list(flags), "").cases) <= set(bench.ALL_CASES)
+        assert set(parse_options(bench.Options, list(flags), "").cases) <= set(bench.ALL_CASES)
+    elif name == "sync":  # which would write to the checkout
+        assert parse_options(sync.Options, list(flags), "").source in (None, *ALL)
     elif path.startswith("tools/"):
         import_ours(f"tools.{name}").main(list(flags))
     else:
         script = import_script(name if Path(path).parent.name == "algos" else path)
-        script.train(_parse(script.Args, script.PRESETS, list(flags)))
+        assert script.train(parse_args(script.Args, script.PRESETS, list(flags)))["eval_returns"]
 
 
 def run_two_jobs(jobs, _):
     for job in jobs[:2]:
-        run_program(*job.command()[1:], "--total-timesteps=96")
+        run_program(*job.command()[1:])
     for job in jobs[2:]:
         script = import_script(job.script.stem if job.script.stem in ALL else str(job.script))
-        _parse(script.Args, script.PRESETS, job.flags)
+        parse_args(script.Args, script.PRESETS, job.flags)
     return []
 
 
@@ -58,11 +62,13 @@ def run_command(line):
     first, *rest = shlex.split(command, comments=not line.startswith("#"))
     if first == "make":
         subprocess.run(["make", "-n", "-C", ROOT, *rest], check=True, capture_output=True)
-    elif first == "torchrun":  # test_distributed.py covers the launcher
+    elif first in ("torchrun", "srun"):  # test_distributed.py covers the launcher
         run_program(*rest[[word.endswith(".py") for word in rest].index(True) :])
     elif rest[:2] == ["-m", "pytest"]:
-        quick = [ROOT / "tests/test_value_losses.py", "-k", "quantile_loss", "-pno:cacheprovider"]
-        assert " passed" in python(*rest, *quick)
+        quick = [ROOT / "tests/test_value_losses.py", "-k", "terminal_step", "-pno:cacheprovider"]
+        assert "1 passed" in python(*rest, *quick)
+    elif first == "python" and not rest[0].startswith(("algos/", "tools/")):
+        python(*rest, "--total-timesteps=96", "--eval-episodes=1")  # a copy has a Run of its own
     elif first == "python":
         with open(output or "printed.txt", "w") as file, redirect_stdout(file):
             run_program(*rest)
@@ -70,38 +76,54 @@ def run_command(line):
         assert first in NOT_OURS, line
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCKS[page]], ids=lambda page: page.name
+)
 def test_a_pages_commands_and_programs_run(page, monkeypatch):
-    monkeypatch.setattr(run.Run, "_set_up", shorten(run.Run._set_up))
+    monkeypatch.setattr(_setup, "validate_args", shorten(_setup.validate_args))
     monkeypatch.setattr(sweep, "run_jobs", run_two_jobs)
     monkeypatch.setattr(sweep.signal, "signal", lambda *_: None)
-    for language, block in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.S):
+    for language, block in BLOCKS[page]:
         if language == "sh":
             for line in filter(None, block.replace("\\\n", " ").splitlines()):
-                if line.startswith("python my_"):  # an exported file has a Run of its own
-                    python(*line.split()[1:], "--total-timesteps=96", "--eval-episodes=1")
-                else:
-                    run_command(line)
+                run_command(line)
         elif name := re.match(r"# (\w+\.py)\n", block):
             Path(name[1]).write_text(block)
-        elif "AtariPreprocessing" not in block or importlib.util.find_spec("cv2"):
+        else:
             exec(block.replace("from plainrl.", "from "), {})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
+def test_a_wrong_value_in_a_command_is_noticed_though_the_run_is_shortened(monkeypatch):
+    monkeypatch.setattr(_setup, "validate_args", shorten(_setup.validate_args))
+    with pytest.raises(Exception, match="--num-envs"):
+        run_command("python algos/dqn.py --num-envs 0")
 
 
-def test_the_docs_list_every_public_name_of_common():
-    listed = (ROOT / "docs/own-code.md").read_text()
-    for path in (ROOT / "common").glob("*.py"):
-        for name in re.findall(
-            r"^(?:def |class |(?=\w+(?: =|: )))([A-Za-z]\w*)", path.read_text(), re.M
+def test_links_and_pictures_lead_somewhere_and_reach_every_page():
+    reached = {PAGES[0]}
+    for page in PAGES:
+        for path, anchor in re.findall(
+            r'(?:\]\(|src=")(?!http)([^)#"]*)#?([^)"]*)', page.read_text()
         ):
-            assert f"`{name}`" in listed, name
+            reached.add(target := (page.parent / path).resolve() if path else page)
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                anchors = [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
+                assert anchor in anchors, (page.name, anchor)
+    assert set(PAGES) <= reached
+
+
+@pytest.mark.parametrize("algo", ALL)
+def test_a_scripts_page_names_functions_that_it_has(algo):
+    names = re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / f"docs/algorithms/{algo}.md").read_text())
+    assert names and set(names) <= sync.Script(algo).spans.keys()
+
+
+def test_the_names_that_the_docs_give_for_common_exist():
+    section = (ROOT / "docs/own-code.md").read_text().split("## What `common/` offers")[1]
+    rows = re.findall(r"(?m)^\| `(\w+)` \| (.*)", section)
+    assert len(rows) >= 9
+    for module, names in rows:
+        for name in re.findall(r"`(\w+)`", names):
+            assert hasattr(importlib.import_module(f"common.{module}"), name), name

@@ -2,8 +2,7 @@
 
 from contextlib import closing
 
-from common.atari import _atari_protocol
-from common.envs import Envs, evaluate
+from common.envs import Envs, atari_protocol, evaluate
 from common.errors import UserError
 from common.spaces import prepare_obs
 
@@ -11,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, POLICY, VALUE, metric, scripts, train
+from helpers import ALL, POLICY, VALUE, metric, needs_box, scripts, train
 
 
 def first_action(obs):
@@ -28,7 +27,7 @@ def first_action(obs):
     ],
 )
 def test_names_resolve_to_a_game_and_protocol(name, game, sticky):
-    protocol = _atari_protocol(name, {})
+    protocol = atari_protocol(name, {})
     assert (protocol["game"], protocol["repeat_action_probability"]) == (game, sticky)
     assert (protocol["frameskip"], protocol["noop_max"]) == (4, 30)
 
@@ -84,7 +83,7 @@ def test_calls_that_would_hang_the_emulator_raise():
 
 def test_evaluation_does_not_favour_short_episodes():
     envs = Envs("toy_envs:Counter-v0", num_envs=2)
-    for env, length in zip(envs._envs.envs, (1, 10), strict=True):
+    for env, length in zip(envs.backend.envs, (1, 10), strict=True):
         env.unwrapped.length = length
     assert evaluate(first_action, envs, episodes=2, seed=0) == [1, 10]
     assert evaluate(first_action, envs, episodes=3, seed=0) == [1, 10, 1]
@@ -113,7 +112,7 @@ def test_evaluation_ends_where_the_env_would_not():
     ],
 )
 def test_prepare_obs_gives_what_training_saw(kwargs, shape):
-    obs = Envs("toy_envs:Random-v0", env_kwargs=kwargs)._reset([7])
+    obs = Envs("toy_envs:Random-v0", env_kwargs=kwargs).reset_each([7])
     env = gym.make("toy_envs:Random-v0", **kwargs)
     assert obs.shape == (1, *shape)
     assert torch.equal(prepare_obs(env.reset(seed=7)[0], env.observation_space), obs)
@@ -139,7 +138,7 @@ def test_channels_are_moved_not_reshaped():
 @pytest.mark.parametrize("shape", [None, [7, 9, 3], [3, 40, 50]])
 def test_every_script_trains_on_dicts_and_images(script, shape):
     kwargs = {"kind": "image", "shape": shape} if shape else {"kind": "dict"}
-    kwargs["actions"] = "box" if script.Args.algo in ("ddpg", "a2c") else "discrete"
+    kwargs["actions"] = "box" if needs_box(script) or script.Args.algo == "a2c" else "discrete"
     train(script, env_id="toy_envs:Random-v0", env_kwargs=kwargs, total_timesteps=64)
     env = gym.make("toy_envs:Random-v0", **kwargs)
     action = script.load("run").act(prepare_obs(env.reset()[0], env.observation_space))

@@ -20,6 +20,7 @@ from helpers import (
     checkpoint,
     finish,
     is_learning,
+    needs_box,
     python,
     scripts,
     start,
@@ -52,9 +53,12 @@ def refusal(command, monkeypatch, capsys):
         ("dqn --start-e 0.5 --exploration-steps 9", "within the warm-up"),
         ("ddpg --preset paper --exploration-noise 0.9", "within the warm-up"),
         ("dqn --compile --device cpu", "C++ compiler"),
-        ("dqn --env-id Pendulum-v1", "ddpg, ppo or a2c"),
-        ("ddpg --env-id CartPole-v1", "dqn, c51"),
-        ("""ddpg --env-id toy_envs:Random-v0 --env-kwargs '{"actions": "unbounded"}'""", "ppo or"),
+        ("dqn --env-id Pendulum-v1", "use a2c, ddpg"),
+        ("ddpg --env-id CartPole-v1", "c51, dqn"),
+        (
+            """ddpg --env-id toy_envs:Random-v0 --env-kwargs '{"actions": "unbounded"}'""",
+            "a2c or ppo",
+        ),
         ("dqn --env-kwargs gravity=3", "JSON"),
         ("""dqn --env-kwargs '{"gravity": 3}'""", "gravity"),
         ("""dqn --env-id Pong --env-kwargs '{"noop_max": -1}'""", "noop_max"),
@@ -79,6 +83,14 @@ def refusal(command, monkeypatch, capsys):
         ("fqf --munchausen --double", "no maximum"),
         ("c51 --v-min 3 --v-max 3", "--v-min"),
         ("ppo --num-envs 1 --num-steps 5 --num-minibatches 4", "--num-minibatches"),
+        ("dqn --gamma much", "--gamma must be a finite number"),
+        ("dqn --optimizer sgd", "adam or rmsprop"),
+        ("dqn --learningrate 1", "did you mean --learning-rate?"),
+        ("plot . --x days", "steps or time"),
+        ("sweep --algos dqn --seeds 1 two", "--seeds must be a whole number"),
+        ("fork dqn mine.txt", ".py"),
+        ("fork dqn random.py", "would hide the module"),
+        ("fork dqn torch.py", "would hide the module"),
         ("sac", "unknown command"),
         ("play nowhere", "there is no nowhere"),
         ("play nowhere --video a.avi", ".mp4"),
@@ -161,7 +173,7 @@ def test_a_signal_that_arrives_while_the_processes_confer_is_not_lost(monkeypatc
             signal.raise_signal(signals.pop())
         return list(values)
 
-    monkeypatch.setattr("common.run._largest", confer)
+    monkeypatch.setattr("common.run._run.largest_over_processes", confer)
     with pytest.raises(SystemExit, match="143"):
         train(dqn)
     assert checkpoint()["step"] == 4
@@ -199,7 +211,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(monkeypatch):
 @scripts(*ALL)
 @pytest.mark.parametrize("poison", ["observation", "reward"])
 def test_a_nan_from_the_env_stops_the_run_and_says_so(script, poison):
-    kwargs = {"poison": poison, "at": 20, "box": script.Args.algo == "ddpg"}
+    kwargs = {"poison": poison, "at": 20, "box": needs_box(script)}
     with pytest.raises(Exception, match=f"the env gave a NaN.*{poison}"):
         train(script, env_id="toy_envs:Counter-v0", env_kwargs=kwargs, checkpoint_minutes=1e-9)
     assert 0 < checkpoint()["step"] <= 80
@@ -210,7 +222,7 @@ def test_a_nan_from_the_env_stops_the_run_and_says_so(script, poison):
 def test_a_nan_in_the_loss_never_replaces_a_good_checkpoint(script, monkeypatch):
     train(script)
     before = Path("run/checkpoint.pt").read_bytes()
-    name = "critic_loss" if script.Args.algo == "ddpg" else "compute_loss"
+    name = "compute_loss" if hasattr(script, "compute_loss") else "critic_loss"
     original = getattr(script, name)
 
     def poisoned(*args):

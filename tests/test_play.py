@@ -4,7 +4,8 @@ from pathlib import Path
 from algos import dqn, fqf
 from common.errors import UserError
 from common.spaces import prepare_obs
-from tools import panel, play
+from tools import play
+from tools.display import panel
 
 import gymnasium as gym
 import imageio_ffmpeg
@@ -54,9 +55,11 @@ def test_the_colour_twin_stays_in_step_with_sticky_actions():
         envs.reset(seed=0)
         for _ in range(250):
             step = envs.step(torch.randint(4, (1,)))
-            assert (envs.twin._lives == step.info["lives"]).all()
+            assert (envs.backend._twin._lives == step.info["lives"]).all()
             small = (
-                Image.fromarray(envs.render()).convert("L").resize((84, 84), Image.Resampling.BOX)
+                Image.fromarray(envs.backend.render())
+                .convert("L")
+                .resize((84, 84), Image.Resampling.BOX)
             )
             assert np.abs(np.array(small, int) - step.obs[0, -1].numpy()).max() < 60
 

@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 
 from algos import dqn, ppo
-from tools import plot, tables
-from tools.records import find_records, group_records
+from tools import plot
+from tools.results import tables
+from tools.results.records import find_records, group_records
 
 import numpy as np
 import pytest
@@ -86,6 +87,13 @@ def test_a_difference_is_set_against_the_noise(lead, verdict):
         fake_run([seed], seed), fake_run([seed + lead], seed, per=True)
     [line] = tables.comparisons(groups())
     assert f"[dqn per] leads [dqn no-per] by {lead}.0" in line and line.endswith(verdict)
+
+
+def test_seeds_that_all_score_alike_have_no_noise():
+    for seed in (1, 2):
+        fake_run([500], seed), fake_run([500], seed, per=True), fake_run([9], seed, gamma=0.5)
+    tied, behind = tables.comparisons(groups())
+    assert tied.endswith("within noise") and behind.endswith("more than noise")
 
 
 def test_atari_aggregates_are_human_normalised_and_redraw_within_each_game():

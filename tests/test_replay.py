@@ -230,7 +230,7 @@ def test_frames_are_stored_once_and_saved_without_a_second_copy():
     obs, no = torch.ones(100, 4, 84, 84, dtype=torch.uint8), [False] * 100
     for _ in range(100):
         replay.add(obs, torch.zeros(100, dtype=torch.long), make_step(obs, obs, no, no, no))
-    assert sum(table.nbytes for table in replay._tables().values()) < 10_000 * 7300
+    assert sum(table.nbytes for table in replay.tables().values()) < 10_000 * 7300
     tracemalloc.start()  # sees numpy and zlib; the profiler sees torch
     with torch.profiler.profile(profile_memory=True) as profile:
         replay.state_dict()

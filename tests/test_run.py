@@ -2,16 +2,20 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import socket
 import sys
+import time
 import types
 from pathlib import Path
 from typing import get_args
+from unittest.mock import Mock
 
 from algos import c51, dqn, fqf
-from common import run
-from common.flags import _apply_preset, _parse
+from common.command_line import parse_args
+from common.flags import apply_preset, preset_table
+from common.run import Run, _evaluator, _folder, _meter
 from tools.scripts import import_script
 
 import pytest
@@ -25,7 +29,9 @@ from helpers import (
     brief,
     checkpoint,
     close,
+    flags_of,
     metric,
+    needs_box,
     python,
     same_weights,
     scripts,
@@ -37,7 +43,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 def test_counts_take_any_spelling_and_flags_beat_the_preset():
     argv = ["--total-timesteps", "1e6", "--buffer-size=1_000", "--no-terminal-on-life-loss"]
-    args = _apply_preset(_parse(dqn.Args, dqn.PRESETS, argv), dqn.PRESETS, PIXELS)
+    args = apply_preset(parse_args(dqn.Args, dqn.PRESETS, argv), dqn.PRESETS, PIXELS)
     assert (args.total_timesteps, args.buffer_size) == (10**6, 1000)
     assert (args.terminal_on_life_loss, args.preset, args.network) == (False, "pixels", "small")
 
@@ -45,9 +51,16 @@ def test_counts_take_any_spelling_and_flags_beat_the_preset():
 @scripts(*ALL)
 def test_help_explains_each_flag_and_shows_the_presets(script, capsys):
     with pytest.raises(SystemExit):
-        _parse(script.Args, script.PRESETS, ["--help"])
+        parse_args(script.Args, script.PRESETS, ["--help"])
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
-    assert "γ, the discount (" in text and "paper: 0.99" in text and "my_module:MyEnv-v0" in text
+    values = ", ".join(f"{name}: {preset['gamma']}" for name, preset in script.PRESETS.items())
+    assert f"γ, the discount ({values})" in text
+    for field in dataclasses.fields(script.Args):  # each has words, before its default
+        flag = field.name.replace("_", "-")
+        assert re.search(rf" --{flag}(, --no-{flag}| \S+) [^(]", text), flag
+    groups = re.findall(r"(\w+) options\W*--([\w-]+)", text)
+    first = next(name for name in script.Args.__annotations__).replace("_", "-")
+    assert groups[0] == ("algorithm", first) and groups[-1] == ("hardware", "device")
 
 
 @scripts(*ALL)
@@ -57,8 +70,15 @@ def test_every_preset_sets_every_flag_and_leaves_the_extensions_off(script):
     for preset in script.PRESETS.values():
         # A flag with a default of its own could not be set back to it from Python.
         assert needed - {"terminal_on_life_loss", "precision"} <= preset.keys() <= needed
-        assert not {"double", "dueling", "noisy", "per"} & preset.keys()
-        assert script.Args.algo == "ddpg" or "n_step" not in preset
+        args = script.Args(**preset)
+        assert not any(getattr(args, name, 0) for name in ("double", "dueling", "noisy", "per"))
+        assert needs_box(script) or getattr(args, "n_step", 1) == 1
+
+
+def test_a_row_of_presets_with_a_cell_missing_is_named():
+    assert preset_table(preset=("a", "b"), gamma=(1, 2)) == {"a": {"gamma": 1}, "b": {"gamma": 2}}
+    with pytest.raises(ValueError, match="gamma needs 2 values"):
+        preset_table(preset=("a", "b"), gamma=(1,))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +87,8 @@ def test_every_preset_sets_every_flag_and_leaves_the_extensions_off(script):
     + [("a2c", "paper", "Pong"), ("ppo", "paper", "Pong")]
     + [("ppo", "paper", "Pendulum-v1"), ("ddpg", "paper", "Pendulum-v1")],
 )
-def test_paper_and_large_presets_start_and_update(algo, preset, env_id):
+def test_paper_and_large_presets_start_and_update(algo, preset, env_id, monkeypatch):
+    monkeypatch.setattr("common.run._setup.has_bfloat16", lambda device: True)
     script = import_script(algo)
     flags = {"num_steps": 64} if algo in POLICY else {"learning_starts": 4, "buffer_size": 99}
     flags |= {"total_timesteps": 64 if preset == "large" else 8, "num_envs": 1, "eval_episodes": 1}
@@ -77,7 +98,7 @@ def test_paper_and_large_presets_start_and_update(algo, preset, env_id):
         script.Args(env_id=env_id, env_kwargs=kwargs, preset=preset, run_dir="run", **flags)
     )
     assert metric("losses/loss")
-    assert preset == "large" or checkpoint()["args"]["precision"] == "float32"
+    assert checkpoint()["args"]["precision"] == ("bfloat16" if preset == "large" else "float32")
 
 
 @scripts(*VALUE)
@@ -100,9 +121,7 @@ def test_intervals_mean_the_same_for_any_env_count(script, envs, every, updates,
 
 @scripts(*ALL)
 def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(script):
-    algo = script.Args.algo
-    flags = {} if algo in POLICY else {"per": True, "n_step": 3}
-    flags |= {"noisy": True} if algo in VALUE else {}
+    flags = flags_of(script, per=True, n_step=3, noisy=True)
     results = [
         train(script, name, seed=seed, eval_every=every, stop_at_return=goal, **flags)
         for name, seed, every, goal in [("a", 1, 0, None), ("b", 1, 64, 1e9), ("c", 2, 0, None)]
@@ -113,21 +132,14 @@ def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(script):
 
 
 def test_an_atari_run_repeats_with_the_emulators_on_threads():
+    # Long enough for a point to be lost: until then no gradient depends on the frames.
+    flags = {"env_id": "ALE/Pong-v5", "env_kwargs": {"max_num_frames_per_episode": 400}}
+    flags |= {"threads": 2, "num_envs": 2, "eval_episodes": 1, "total_timesteps": 192}
     for name in "ab":
-        train(
-            fqf,
-            name,
-            env_id="Pong",
-            threads=2,
-            num_envs=2,
-            eval_episodes=1,
-            total_timesteps=96,
-            env_kwargs={"max_num_frames_per_episode": 150},
-            per=True,
-            n_step=3,
-        )
-    assert same_weights(*(checkpoint(name)["parts"]["agent"] for name in "ab"))
-    assert metric("charts/frames", "a")[-1] == (96, 384)
+        train(fqf, name, per=True, n_step=3, **flags)
+    first, second = (checkpoint(name)["parts"]["agent"] for name in "ab")
+    assert same_weights(first, second) and first["head.advantage.output.weight"].any()
+    assert metric("charts/frames", "a")[-1] == (192, 768)
 
 
 @scripts(*ALL)
@@ -152,17 +164,19 @@ def test_a_runs_folder_holds_what_the_docs_say(script):
     )
 
 
-def test_runs_never_share_a_folder_and_names_stay_inside_it():
+def test_runs_never_share_a_folder_and_names_stay_inside_it(monkeypatch):
+    monkeypatch.setattr(time, "strftime", lambda *_: "the-same-second")
     for _ in range(2):
         dqn.train(dqn.Args(exp_name="../a b/$(c)", **brief("dqn")))
     assert [path.name for path in Path().iterdir()] == ["runs"]
     assert len(list(Path("runs").glob("CartPole-v1__a-b-c__1__*/result.json"))) == 2
 
 
-def test_a_score_stops_the_run_and_a_fresh_one_is_reported():
+def test_a_score_stops_the_run_only_if_it_is_reached():
     result = train(dqn, stop_at_return=5.0, eval_every=64)
     assert result["stop_reason"] == "stop_at_return" and result["steps"] <= 64
     assert metric("eval/episodic_return") == [(result["steps"], result["eval_return"])]
+    assert train(dqn, "short", stop_at_return=501.0)["stop_reason"] == "total_timesteps"
 
 
 @pytest.mark.parametrize(
@@ -183,7 +197,7 @@ def test_one_episode_decides_on_an_early_evaluation(monkeypatch, goal, scores, s
         assert envs.num_envs == episodes
         return [scores[len(calls) - 1]] * episodes
 
-    monkeypatch.setattr(run, "evaluate", scripted)
+    monkeypatch.setattr(_evaluator, "evaluate", scripted)
     flags = {"num_envs": 4, "total_timesteps": 96, "eval_every": 80, "eval_episodes": 3}
     result = train(dqn, stop_at_return=goal, **flags)
     assert [episodes for episodes, _ in calls] == sizes
@@ -201,10 +215,10 @@ def test_the_logged_speed_leaves_out_evaluations_and_saves(monkeypatch):
 
         return slowed
 
-    monkeypatch.setattr(run, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(run.Run, "record", taking(4, run.Run.record))
-    monkeypatch.setattr(run, "evaluate", taking(1000, run.evaluate))
-    monkeypatch.setattr(run.Run, "_write", taking(1000, run.Run._write))
+    monkeypatch.setattr(_meter, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(Run, "record", taking(4, Run.record))
+    monkeypatch.setattr(_evaluator, "evaluate", taking(1000, _evaluator.evaluate))
+    monkeypatch.setattr(_folder.Folder, "_write", taking(1000, _folder.Folder._write))
     train(dqn, num_envs=4, eval_every=64, stop_at_return=1e9)
     assert {round(speed, 3) for _, speed in metric("charts/SPS")} == {1}
 
@@ -290,9 +304,13 @@ def test_c51_warns_when_returns_pile_up_at_an_edge(v_max, warnings, capsys):
 
 
 def test_without_track_nothing_touches_the_network(monkeypatch):
-    monkeypatch.setattr(socket, "socket", None)
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    assert train(dqn)["steps"] == 256 and not Path("run/wandb").exists()
+    # They note each call and raise nothing, since a run outlives W&B's errors.
+    monkeypatch.setattr(socket, "socket", sockets := Mock())
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    train(dqn)
+    assert not sockets.mock_calls and not wandb.mock_calls
+    train(dqn, "tracked", track=True)
+    assert wandb.init.called
 
 
 def test_track_sends_the_metrics_to_wandb():

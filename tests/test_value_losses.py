@@ -20,6 +20,7 @@ from helpers import (
     close,
     make_agent,
     make_args,
+    needs_box,
     random_batch,
     random_obs,
     same_weights,
@@ -320,7 +321,7 @@ def test_the_target_moves_by_tau(script, tau):
 @scripts(*ALL)
 @pytest.mark.parametrize("name, share", [("constant", 1), ("linear", 0.75), ("cosine", 0.853553)])
 def test_learning_rates_follow_their_schedule(script, name, share):
-    spec = BOX_VECTORS if script.Args.algo == "ddpg" else VECTORS
+    spec = BOX_VECTORS if needs_box(script) else VECTORS
     agent, args = make_agent(script, spec, lr_schedule=name)
     optimizers = script.make_optimizers(agent, args)
     for progress in (0.1, 0.25):

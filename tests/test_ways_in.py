@@ -1,6 +1,7 @@
 """The scripts run from anywhere: by path, copied, installed, or exported as one file."""
 
 import importlib.util
+import json
 import re
 import shutil
 import subprocess
@@ -11,10 +12,13 @@ import venv
 from pathlib import Path
 
 from common.errors import UserError
+from tools import fork, play
 from tools.export import export
+from tools.scripts import import_script
+from tools.scripts.package import project
 
 import pytest
-from helpers import ALL, ROOT, brief, checkpoint, finish, python, start, words
+from helpers import ALL, ROOT, brief, checkpoint, finish, python, start, train, words
 
 FLAGS = ["--run-dir=run", *words(brief("fqf"))]
 
@@ -32,6 +36,59 @@ def test_a_copy_runs_with_common_beside_it_and_finds_an_env_in_the_working_folde
     assert "give that file with --script" in python(ROOT / "tools/play.py", "run", status=2)
     output = python(ROOT / "tools/play.py", "run", "--script=mine/my_fqf.py", PYTHONPATH="")
     assert "mean 2.00" in output
+
+
+def test_a_plain_copy_that_cannot_find_common_says_what_to_do():
+    Path("mine").mkdir(), Path("mine/common.py").touch()
+    shutil.copy(ROOT / "algos/dqn.py", "mine/dqn.py")
+    [line] = python("mine/dqn.py", status=2).splitlines()
+    assert "common/ beside" in line and "tools/fork.py" in line
+
+
+def test_a_fork_is_as_short_as_its_script_and_runs_beside_a_common_of_the_users():
+    fork.main(["dqn", "a folder/mine.py"])
+    text, original = Path("a folder/mine.py").read_text(), (ROOT / "algos/dqn.py").read_text()
+    assert text.count("\n") <= original.count("\n") and "python mine.py --env-id" in text
+    with pytest.raises(UserError, match="File exists"):
+        fork.main(["ppo", "a folder/mine.py"])
+    assert Path("a folder/mine.py").read_text() == text
+
+    Path("a folder/common.py").write_text("raise ImportError")
+    python("a folder/mine.py", "--run-dir=run", *words(brief("dqn")))
+    Path("a folder/common.py").unlink()
+    scores = play.play(play.Options(Path("run"), script="a folder/mine.py"))
+    assert scores == json.loads(Path("run/result.json").read_text())["eval_returns"]
+    assert "plainrl's checkout" not in export("a folder/mine.py")
+
+
+def test_a_file_dropped_into_algos_is_found_with_no_other_edit():
+    source = repository()
+    shutil.copytree(ROOT / "tests", source / "tests", ignore=shutil.ignore_patterns("*-*"))
+    text = (ROOT / "algos/ddpg.py").read_text().replace('algo = "ddpg"', 'algo = "newcomer"')
+    (source / "algos/newcomer.py").write_text(text)
+    Path("commands.py").write_text(f"""
+import contextlib, sys
+sys.path.insert(0, {str(source)!r})
+from tools import cli
+for command in [
+    "--help", "newcomer --run-dir=run {" ".join(words(brief("ddpg")))}", "play run",
+    "sweep --algos newcomer --seeds 1 --dry-run", "export newcomer", "dqn --env-id Pendulum-v1",
+]:
+    sys.argv[1:] = command.split()
+    with contextlib.suppress(SystemExit):
+        cli.main()
+""")
+    output = python("commands.py")
+    for expected in [
+        r"Train with: .*newcomer",
+        "newcomer at step 256 on Pendulum-v1",
+        r"algos/newcomer\.py --env-id",
+        'algo = "newcomer"',
+        "Box actions: use .*newcomer",
+    ]:
+        assert re.search(expected, output), expected
+    generic = [source / "tests/test_run.py", "-k", "newcomer", "-pno:cacheprovider"]
+    assert re.search(r"\b[5-9] passed", python("-m", "pytest", *generic))
 
 
 def repository():
@@ -66,14 +123,20 @@ def test_an_install_gives_the_command_and_one_package(way):
 
     finish(start(command, "fqf", *FLAGS))
     assert checkpoint()["step"] == 256
+    assert finish(start(command, "--version")) == f"plainrl {project()['version']}\n"
     if way == "wheel":
         Path("common.py").write_text("mine = True")
-        program = "import common; from plainrl.algos import fqf; from plainrl.tools import export, "
-        program += "tables; fqf.load('run'); assert common.mine; print(export.export('fqf'))"
+        program = "import common; from plainrl.algos import fqf; from plainrl.tools import export; "
+        program += "from plainrl.tools.results import tables; "
+        program += "fqf.load('run'); assert common.mine; print(export.export('fqf'))"
         program += "; assert tables.human_normalised('pong', 14.6) == 1"
         exported = finish(start("env/bin/python", "-X", "utf8", "-c", program))
         assert exported.split('"""', 1)[1].strip() == export("fqf").split('"""', 1)[1].strip()
         assert '#     "torch' in exported and "matplotlib" not in exported
+        finish(start(command, "fork", "fqf", "mine/fork.py"))
+        assert "sys.path" not in Path("mine/fork.py").read_text()
+        finish(start("env/bin/python", "mine/fork.py", "--resume=run", "--total-timesteps=300"))
+        assert "mean" in finish(start(command, "play", "run", "--script=mine/fork.py"))
 
 
 def test_each_exported_file_trains_resumes_and_loads_alone():
@@ -90,28 +153,39 @@ for algo, flags in { ({algo: words(brief(algo)) for algo in ALL})!r}.items():
 assert not [name for name in sys.modules if name.startswith(("plainrl", "common"))]
 """
     python("-c", program, PYTHONPATH="")
-    assert [checkpoint(algo)["step"] for algo in ALL] == [320] * 9
+    assert [checkpoint(algo)["step"] for algo in ALL] == [320] * len(ALL)
     if importlib.util.find_spec("ruff"):  # no name is undefined, on any path
         python("-m", "ruff", "check", "--isolated", "--select=F", ".")
 
 
 def test_an_export_lists_its_dependencies_and_leaves_out_what_it_does_not_use():
     text = export("ppo")
-    block = re.match(r"# /// script\n(.*?)# ///\n", text, re.S)[1]
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert tomllib.loads(re.sub("(?m)^# ", "", block))["dependencies"] == project["dependencies"]
+    block = re.search(r"# /// script\n(.*?)# ///\n", text, re.S)[1]
+    assert tomllib.loads(re.sub("(?m)^# ", "", block))["dependencies"] == project()["dependencies"]
     assert "class Replay" not in text and "class Replay" in export("dqn")
 
 
-def test_a_copy_that_reuses_a_name_from_common_is_refused():
-    Path("mine.py").write_text((ROOT / "algos/dqn.py").read_text() + "\ndef evaluate(): ...\n")
-    with pytest.raises(UserError, match="both define evaluate"):
-        export("mine.py")
+def test_an_exports_first_line_says_where_the_algorithm_starts():
+    lines = export("dqn").splitlines()
+    number = int(re.fullmatch(r"# The algorithm starts at line (\d+)\..*", lines[0])[1])
+    assert lines[number - 1] == "# ---- The algorithm ----"
+    assert "class Args(RunArgs):" in lines[number : number + 12]
+
+
+def test_a_copy_may_reuse_a_name_that_common_has():
+    own = "\ndef evaluate(): return 'mine'\ndef process_count(): return 7\n"
+    Path("mine.py").write_text((ROOT / "algos/dqn.py").read_text() + own)
+    Path("exported.py").write_text(export("mine.py"))
+    script = import_script("exported.py")
+    assert script.evaluate() == "mine" and train(script)["steps"] == 256
 
 
 def test_the_known_answers_catch_a_mistake_in_a_users_copy():
-    text = (ROOT / "algos/qr_dqn.py").read_text()
+    text = fork.fork("qr_dqn", "mine.py")
     Path("mine.py").write_text(text.replace("huber).sum(1).mean(1)", "huber).mean(1).sum(1)"))
     command = ["-m", "pytest", ROOT / "tests/test_value_losses.py", "--script=mine.py"]
     output = finish(start(sys.executable, *command, "-p", "no:cacheprovider"), status=1)
     assert "Likely mistake: axes swapped" in output and "[dqn" not in output
+    assert set(re.findall(r"FAILED .*::(\w+)", output)) == {
+        "test_quantile_loss_sums_over_predictions_and_averages_targets"
+    }

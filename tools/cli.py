@@ -5,24 +5,27 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.errors import UserError, _plain_errors
-from tools.scripts import ALGOS, import_ours
+from common.errors import UserError, plain_errors
+from tools.scripts import ALGOS, ROOT, import_ours
+from tools.scripts.package import project
 
-TOOLS = ("play", "plot", "sweep", "export", "bench")
+TOOLS = tuple(sorted({path.stem for path in ROOT.glob("tools/[!_.]*.py")} - {"cli"}))
 USAGE = f"""usage: plainrl COMMAND [flags]
 
 Train with:  {", ".join(ALGOS)}
 Tools:       {", ".join(TOOLS)}
 
-Each command has its own --help."""
+Each command has its own --help, and plainrl --version gives the version."""
 
 
 def main() -> None:
     command, *flags = sys.argv[1:] or ["--help"]
     sys.argv = [f"plainrl {command}", *flags]
-    with _plain_errors():
+    with plain_errors():
         if command in ("-h", "--help"):
             print(USAGE)
+        elif command == "--version":
+            print(f"plainrl {project()['version']}")
         elif command in TOOLS:
             import_ours(f"tools.{command}").main(flags)
         elif command in ALGOS:

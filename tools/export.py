@@ -7,19 +7,17 @@ The file lists its dependencies in a PEP 723 header, and runs without plainrl.
 
 import ast
 import graphlib
-import importlib.metadata
-import re
 import sys
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.errors import UserError, _first_line, _plain_errors
-from common.flags import _cli
+from common.command_line import parse_options
+from common.errors import UserError, plain_errors
 from tools.scripts import ROOT, script_path
+from tools.scripts.package import project
+from tools.scripts.source import Piece, Source, module_of, read_source, renamed
 
 import tyro
 
@@ -27,63 +25,6 @@ import tyro
 @dataclass
 class Options:
     algo: tyro.conf.Positional[str]  # a script's name, or the path of your own copy
-
-
-class Piece(NamedTuple):
-    """One top-level statement, with the comments and blank lines above it."""
-
-    text: str
-    defines: set[str]
-    uses: set[str]
-
-
-class Source(NamedTuple):
-    docstring: str
-    imports: list[ast.Import | ast.ImportFrom]  # of other packages
-    needs: dict[str, set[str]]  # the names that it takes from each module of common/
-    pieces: list[Piece]
-
-
-def names(node: ast.AST) -> set[str]:
-    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-
-
-def read_source(path: Path) -> Source:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        tree = ast.parse(text)
-    except (SyntaxError, ValueError) as error:
-        raise UserError(f"{path} is not valid Python: {_first_line(error)}") from None
-    lines, start = text.split("\n"), 0
-    source = Source("", [], {}, [])
-    for node in tree.body:
-        text, start = "\n".join(lines[start : node.end_lineno]) + "\n", node.end_lineno or 0
-        if node is tree.body[0] and ast.get_docstring(tree):
-            source = source._replace(docstring=text)
-        elif isinstance(node, ast.ImportFrom) and (
-            ours := re.fullmatch(r"(\.|common\.|plainrl\.common\.)(\w+)", module_of(node))
-        ):
-            source.needs.setdefault(ours[2], set()).update(alias.name for alias in node.names)
-            for alias in node.names:
-                if alias.asname:
-                    binding = f"{alias.asname} = {alias.name}\n"
-                    source.pieces.append(Piece(binding, {alias.asname}, {alias.name}))
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            if re.match(r"(from|import) (\.|common\b|plainrl\b)", ast.unparse(node)):
-                raise UserError(f"{path}, line {node.lineno}: write `from common.NAME import ...`")
-            source.imports.append(node)
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            source.pieces.append(Piece(text, {node.name}, names(node)))
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            source.pieces.append(Piece(text, names(target), names(node)))
-        elif not ast.unparse(node).startswith("sys.path.insert(1, str(Path(__file__)"):
-            source.pieces.append(Piece(text, set(), names(node)))
-    return source
-
-
-def module_of(node: ast.ImportFrom) -> str:
-    return "." * node.level + (node.module or "")
 
 
 def import_lines(sources: list[Source], used: set[str], *, standard: bool) -> str:
@@ -105,52 +46,67 @@ def import_lines(sources: list[Source], used: set[str], *, standard: bool) -> st
 
 
 def header() -> str:
-    if (ROOT / "pyproject.toml").exists():
-        project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-        python, packages = project["requires-python"], project["dependencies"]
-    else:
-        python = importlib.metadata.metadata("plainrl")["Requires-Python"]
-        packages = [p for p in importlib.metadata.requires("plainrl") or [] if "extra ==" not in p]
-    lines = ["/// script", f'requires-python = "{python}"', "dependencies = ["]
-    lines += [*(f'    "{package}",' for package in packages), "]", "///"]
-    return "".join(f"# {line}\n" for line in [*lines, "Exported from plainrl (MIT licence)."])
+    lines = [
+        "/// script",
+        f'requires-python = "{project()["requires-python"]}"',
+        "dependencies = [",
+    ]
+    lines += [*(f'    "{package}",' for package in project()["dependencies"]), "]", "///"]
+    return "".join(f"# {line}\n" for line in lines)
+
+
+def read_common() -> dict[str, Source]:
+    """The modules of common/, each after those that it imports from."""
+    files = sorted((ROOT / "common").rglob("*.py"))
+    modules = {file.relative_to(ROOT).as_posix(): read_source(file) for file in files}
+    homes = {name: key for key, source in modules.items() for name in defined(source.pieces)}
+    graph = {key: sorted(homes[name] for name in source.needs) for key, source in modules.items()}
+    return {key: modules[key] for key in graphlib.TopologicalSorter(graph).static_order()}
+
+
+def defined(pieces: list[Piece]) -> set[str]:
+    return set[str]().union(*(piece.defines for piece in pieces))
 
 
 def export(algo: str) -> str:
-    path = script_path(algo)
-    script = read_source(path)
-    common = {file.stem: read_source(file) for file in sorted((ROOT / "common").glob("*.py"))}
-    start_up = common.pop("__init__")
-    graph = graphlib.TopologicalSorter({name: sorted(common[name].needs) for name in common})
-    pieces = [(name, piece) for name in graph.static_order() for piece in common[name].pieces]
-
-    used = set[str]().union(*script.needs.values())
-    if missing := used.difference(*(piece.defines for _, piece in pieces)):
+    path, common = script_path(algo), read_common()
+    script, start_up = read_source(path), common.pop("common/__init__.py")
+    pieces = [piece for source in common.values() for piece in source.pieces]
+    if missing := script.needs - defined(pieces):
         raise UserError(f"{path} imports {min(missing)}, which plainrl's common/ doesn't have")
-    kept: list[tuple[str, Piece]] = []
-    while len(found := [entry for entry in pieces if entry[1].defines & used]) > len(kept):
+    used, kept = set(script.needs), list[Piece]()
+    while len(found := [piece for piece in pieces if piece.defines & used]) > len(kept):
         kept = found
-        used = used.union(*(piece.uses for _, piece in kept))
-    own = set[str]().union(*(piece.defines for piece in script.pieces))
-    if clashes := own & set[str]().union(*(piece.defines for _, piece in kept)):
-        raise UserError(f"{path} and common/ both define {min(clashes)}: rename it in the script")
+        used = used.union(*(piece.uses for piece in kept))
+    clashes = defined(script.pieces) & defined(kept)
+    if clashes & script.needs:
+        raise UserError(f"{path} both imports and defines {min(clashes & script.needs)}: rename it")
 
     sources = [start_up, *common.values(), script]
     used = used.union(*(piece.uses for piece in start_up.pieces))
     parts = [header(), script.docstring, "\n", import_lines(sources, used, standard=True)]
     parts += [*(piece.text for piece in start_up.pieces), "\n"]
     parts.append(import_lines(sources, used, standard=False))
-    for module in dict.fromkeys(name for name, _ in kept):
-        parts.append(f"\n\n# ---- common/{module}.py ----\n")
-        parts += [piece.text for name, piece in kept if name == module]
-    parts += ["\n\n# ---- The algorithm ----\n", *(piece.text for piece in script.pieces)]
-    return "".join(parts)
+    for module, source in common.items():
+        if text := "".join(piece.text for piece in source.pieces if piece in kept):
+            text = renamed(text, {name: f"common_{name}" for name in clashes})
+            parts.append(f"\n\n# ---- {module} ----\n{text}")
+    above = "".join(parts) + "\n\n"
+    line = above.count("\n") + 3
+    return "".join(
+        [
+            f"# The algorithm starts at line {line}. Above it are the envs, logs and files.\n",
+            "# Exported from plainrl (MIT licence).\n",
+            f"{above}# ---- The algorithm ----\n",
+            *(piece.text for piece in script.pieces),
+        ]
+    )
 
 
 def main(argv: list[str]) -> None:
-    sys.stdout.buffer.write(export(_cli(Options, argv, __doc__).algo).encode())
+    sys.stdout.buffer.write(export(parse_options(Options, argv, __doc__).algo).encode())
 
 
 if __name__ == "__main__":
-    with _plain_errors():
+    with plain_errors():
         main(sys.argv[1:])

@@ -17,20 +17,18 @@ from typing import Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.atari import _atari_protocol, _describe_protocol, _Emulators
-from common.checkpoints import _read_checkpoint, _read_config
-from common.envs import Envs, Step, evaluate
-from common.errors import UserError, _missing_extra, _plain_errors
-from common.flags import _cli
-from common.run import _MAX_EVAL_ENVS
+from common.checkpoints import read_checkpoint, read_config
+from common.command_line import parse_options
+from common.envs import MAX_EVAL_ENVS, Envs, evaluate
+from common.errors import UserError, missing_extra, plain_errors
+from common.run import describe_protocol
 from common.spaces import Spec
+from tools.display.watched import SeenEnough, Watched
 from tools.scripts import ALGOS, import_script
 
-import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from torch import Tensor
 
 
 @dataclass
@@ -46,74 +44,6 @@ class Options:
     env_id: str | None = None  # another env with the same spaces, such as ALE/Pong-v5
     env_kwargs: dict[str, Any] | None = None  # JSON; by default the run's
     script: str | None = None  # the .py file that trained the run, if it is your own copy
-
-
-class SeenEnough(Exception):
-    """--seconds of play have been shown."""
-
-
-class Watched(Envs):
-    """One env that hands a picture to `screen` before each step."""
-
-    def __init__(self, env_id: str, env_kwargs: dict[str, Any]) -> None:
-        self.twin = None
-        if protocol := _atari_protocol(env_id, env_kwargs):
-            # The emulator can't render, but a twin in colour stays in step with it.
-            colour = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
-            self.twin = _Emulators(protocol | colour, 1, 1)
-            super().__init__(env_id, env_kwargs=env_kwargs, threads=1)
-            self.rate, self.names = 60 / protocol["frameskip"], self.twin.action_names()
-            return
-        super().__init__(env_id, env_kwargs=env_kwargs)
-        metadata = self.gym_env().metadata
-        if "rgb_array" in metadata.get("render_modes", []):
-            self.close()
-            super().__init__(env_id, env_kwargs=env_kwargs | {"render_mode": "rgb_array"})
-        elif not self.spec.pixels:
-            raise UserError(f"{env_id} has no rgb_array render mode: use --no-window, not --video")
-        self.rate = min(50, metadata.get("render_fps", 30))  # a GIF can go no faster
-        self.names = [f"action {self.spec.first_action + i}" for i in range(self.spec.num_actions)]
-
-    def gym_env(self) -> gym.Env[Any, Any]:
-        return self._envs.envs[0]  # type: ignore[union-attr]
-
-    def connect(self, agent: Any, screen: Any, seconds: float | None) -> None:
-        from tools.panel import Panel
-
-        self.panel, self.screen = Panel(agent, self.names), screen
-        self.frames_left = np.inf if seconds is None else seconds * self.rate
-
-    def _reset(self, seeds: list[int]) -> Tensor:
-        if self.twin:
-            self.colour = self.twin.reset(seeds)
-        self.obs, self.score = super()._reset(seeds), 0.0
-        return self.obs
-
-    def render(self) -> np.ndarray:
-        if self.twin:
-            return self.colour[0, 0]
-        if self.gym_env().render_mode != "rgb_array":
-            return self.obs[0, -1].numpy()
-        try:
-            return np.asarray(self.gym_env().render())
-        except Exception as error:
-            raise UserError(
-                f"the env can't render here ({type(error).__name__}): use --no-window. "
-                "Without a display, MuJoCo needs MUJOCO_GL=egl or osmesa"
-            ) from error
-
-    def step(self, actions: Tensor) -> Step:
-        if self.frames_left <= 0:
-            raise SeenEnough
-        self.frames_left -= 1
-        index = int(actions) - self.spec.first_action if self.spec.discrete else 0
-        self.screen.show(self.panel.draw(self.render(), self.obs, index, f"score {self.score:g}"))
-        step = super().step(actions)
-        if self.twin:
-            self.twin.send(actions.numpy())
-            self.colour = self.twin.recv()[0]
-        self.obs, self.score = step.obs, float(step.episode_return[0])
-        return step
 
 
 def check(options: Options) -> None:
@@ -133,10 +63,10 @@ def check(options: Options) -> None:
 
 def load(path: Path, algo: str, script: str | None) -> Any:
     folder = path if path.is_dir() else path.parent
-    made_by = _read_config(folder)["script"] if (folder / "config.json").exists() else algo
-    if script is None and (made_by != algo or algo not in ALGOS):
+    made_by = read_config(folder)["script"] if (folder / "config.json").exists() else algo
+    if script is None and made_by not in ALGOS:
         raise UserError(f"this run was made by {made_by}.py: give that file with --script")
-    module = import_script(script or algo)
+    module = import_script(script or made_by)
     if not hasattr(module, "load"):
         raise UserError(f"{script} has no load(path): give a copy of one of the scripts")
     try:
@@ -156,7 +86,7 @@ def wants_pictures(options: Options) -> bool:
         print("There is no display, so this only evaluates. --video records.", file=sys.stderr)
         options.window = False
     if (watching := bool(options.video or options.window)) and not has_extra:
-        raise _missing_extra("watching", "video", "pillow imageio-ffmpeg pygame-ce")
+        raise missing_extra("watching", "video", "pillow imageio-ffmpeg pygame-ce")
     if options.video:  # or pygame, which draws many envs, would look for a display
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     if options.seconds is not None and not watching:
@@ -168,7 +98,7 @@ def play(options: Options) -> list[float]:
     """The episodes' scores, or none if --seconds cut them short."""
     check(options)
     path = options.run / "best.pt" if options.best else options.run
-    saved = _read_checkpoint(path)
+    saved = read_checkpoint(path)
     args, spec, step = saved["args"], Spec(**saved["spec"]), saved["step"]
     agent = load(path, saved.pop("algo"), options.script)
     watching = wants_pictures(options)
@@ -185,18 +115,18 @@ def play(options: Options) -> list[float]:
         envs = (
             Watched(env_id, env_kwargs)
             if watching
-            else Envs(env_id, num_envs=min(episodes, _MAX_EVAL_ENVS), env_kwargs=env_kwargs)
+            else Envs(env_id, num_envs=min(episodes, MAX_EVAL_ENVS), env_kwargs=env_kwargs)
         )
         stack.callback(envs.close)
         if envs.spec != spec:
             raise UserError(f"{env_id}'s spaces differ from the agent's: play {args['env_id']}")
         if isinstance(envs, Watched):
-            from tools.screens import Video, Window
+            from tools.display.screens import Video, Window
 
             screen = Video(options.video, envs.rate) if options.video else Window(env_id, envs.rate)
             envs.connect(agent, stack.enter_context(closing(screen)), options.seconds)
         print(f"{args['exp_name']} at step {step:,} on {env_id}: seed {seed}, epsilon {epsilon}")
-        print(_describe_protocol(envs.protocol) if envs.protocol else f"env kwargs: {env_kwargs}")
+        print(describe_protocol(envs.protocol) if envs.protocol else f"env kwargs: {env_kwargs}")
         try:
             return evaluate(agent.act, envs, episodes=episodes, seed=seed, epsilon=epsilon)
         except SeenEnough:
@@ -204,7 +134,7 @@ def play(options: Options) -> list[float]:
 
 
 def main(argv: list[str]) -> None:
-    options = _cli(Options, argv, __doc__)
+    options = parse_options(Options, argv, __doc__)
     if scores := play(options):
         print("scores:", *(f"{score:g}" for score in scores))
         print(f"mean {fmean(scores):.2f} over {len(scores)} episode(s)")
@@ -213,5 +143,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    with _plain_errors():
+    with plain_errors():
         main(sys.argv[1:])

@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.errors import UserError, _missing_extra, _plain_errors
-from common.flags import _cli
-from tools.records import Groups, Record, find_records, group_records
+from common.command_line import parse_options
+from common.errors import UserError, missing_extra, plain_errors
+from tools.results.records import Groups, Record, find_records, group_records
 
 import numpy as np
 import tyro
@@ -35,7 +35,7 @@ class Options:
 
 def require_extra() -> None:
     if not all(map(importlib.util.find_spec, ("matplotlib", "scipy"))):
-        raise _missing_extra("plotting", "plot", "matplotlib scipy")
+        raise missing_extra("plotting", "plot", "matplotlib scipy")
 
 
 def curves(runs: list[Record], metric: str, x: str) -> tuple[np.ndarray, np.ndarray]:
@@ -112,7 +112,7 @@ def draw(groups: Groups, options: Options) -> None:
 
 def plot(options: Options) -> None:
     require_extra()
-    from tools import tables
+    from tools.results import tables
 
     if options.out.suffix.lower() not in (".png", ".svg"):
         raise UserError(f"--out must end in .png or .svg, not {options.out}")
@@ -150,9 +150,9 @@ def plot(options: Options) -> None:
 
 
 def main(argv: list[str]) -> None:
-    plot(_cli(Options, argv, __doc__))
+    plot(parse_options(Options, argv, __doc__))
 
 
 if __name__ == "__main__":
-    with _plain_errors():
+    with plain_errors():
         main(sys.argv[1:])

@@ -21,10 +21,10 @@ from typing import NamedTuple
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.device import _cores
-from common.errors import RunError, UserError, _plain_errors
-from common.flags import _cli
-from common.folder import _safe_name
+from common.command_line import parse_options
+from common.device import core_count
+from common.errors import RunError, UserError, plain_errors
+from common.run import safe_name
 from tools import plot
 from tools.scripts import ALGOS, script_path
 
@@ -96,7 +96,7 @@ def make_jobs(options: Options, shared: list[str]) -> list[Job]:
         source = script if script in ALGOS else script_path(script).read_bytes().hex()
         digest = hashlib.sha256(json.dumps([source, env, flags]).encode()).hexdigest()[:8]
         label = "_".join([Path(script).stem, *(value.lstrip("-") for value in values)])
-        folder = options.out / f"{_safe_name(env)}__{_safe_name(label)}__{seed}__{digest}"
+        folder = options.out / f"{safe_name(env)}__{safe_name(label)}__{seed}__{digest}"
         flags = [f"--env-id={env}", f"--seed={seed}", "--threads=1", *flags]
         jobs[folder] = Job(script_path(script), flags, folder)
     if not jobs:
@@ -152,7 +152,7 @@ def run_jobs(jobs: list[Job], slots: int) -> list[Job]:
 
 def main(argv: list[str]) -> None:
     split = argv.index("--") if "--" in argv else len(argv)
-    options = _cli(Options, argv[:split], __doc__)
+    options = parse_options(Options, argv[:split], __doc__)
     if options.jobs is not None and options.jobs < 1:
         raise UserError(f"--jobs must be 1 or more, not {options.jobs}")
     jobs = make_jobs(options, argv[split + 1 :])
@@ -171,7 +171,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"can't write to {options.out} ({error.strerror}): set --out") from None
     print(f"{len(left)} of {len(jobs)} runs to do, logged in {options.out}", file=sys.stderr)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    failed = run_jobs(left, options.jobs or _cores())
+    failed = run_jobs(left, options.jobs or core_count())
     if folders := [job.folder for job in jobs if job.finished]:
         plot.plot(
             plot.Options(folders, out=options.out / "plot.png", table=options.out / "table.md")
@@ -181,5 +181,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    with _plain_errors():
+    with plain_errors():
         main(sys.argv[1:])

@@ -1,17 +1,17 @@
-"""Atari game names, the protocol, and ale-py's threaded emulator behind a safe interface."""
+"""The backend for Atari: game names, the protocol, and ale-py's threaded emulator."""
 
 import difflib
 import re
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from ale_py import ALEInterface, LoggerMode, roms
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AutoresetMode
 
-from .errors import UserError
-from .spaces import Spec
+from ..errors import UserError
+from ..spaces import Spec
+from ._backend import Outcome
 
 # The DQN papers' protocol, under the emulator's own names for its settings.
 _PROTOCOL: dict[str, Any] = {
@@ -34,6 +34,7 @@ _ADJUSTABLE = {  # what --env-kwargs may set, and its range
     "full_action_space": (False, True),
     "use_fire_reset": (False, True),
 }
+_IN_COLOUR = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
 _NEED_TWO_PLAYERS = {"combat", "joust", "maze_craze", "warlords"}
 
 
@@ -45,22 +46,19 @@ def _games() -> dict[str, str]:
     return {_letters(rom): rom for rom in roms.get_all_rom_ids() if rom not in _NEED_TWO_PLAYERS}
 
 
-def _similar_games(env_id: str) -> list[str]:
+def similar_games(env_id: str) -> list[str]:
     games = _games()
     name = _letters(re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id))
     close = difflib.get_close_matches(name, games, n=2, cutoff=0.75)
     return [games[match].title().replace("_", "") for match in close]
 
 
-def _atari_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """The game and the emulator's settings, or None if `env_id` is not an Atari game."""
+def find_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] | None:
     sticky = re.fullmatch(r"ALE/(.+)-v5", env_id)
     game = _games().get(_letters(sticky[1] if sticky else env_id.removesuffix("NoFrameskip-v4")))
     if game is None:
-        if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
-            return None  # such as Blackjack-v1, which only shares a game's name
         if _letters(re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)) in _games():
-            name = _similar_games(env_id)[0]
+            name = similar_games(env_id)[0]
             raise UserError(f"{env_id} is not a supported protocol: use {name} or ALE/{name}-v5")
         return None
     for key, value in env_kwargs.items():
@@ -74,45 +72,50 @@ def _atari_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] |
     return {"game": game, **_PROTOCOL, **stickiness, **env_kwargs}
 
 
-def _describe_protocol(protocol: dict[str, Any]) -> str:
-    return "Atari protocol: " + ", ".join(f"{key}={value}" for key, value in protocol.items())
-
-
-class _Emulators:
-    """Games that step on native threads between `send` and `recv`. Rewards are raw."""
+class Emulators:
+    """Games that step on native threads between `send` and `recv`."""
 
     has_time_limit = True
 
-    def __init__(self, protocol: dict[str, Any], num_envs: int, threads: int) -> None:
+    def __init__(
+        self, protocol: dict[str, Any], count: int, threads: int, lives_end: bool, render: bool
+    ) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
         # The emulator's own life handling restarts the whole game or returns stale memory,
         # so it stays off and `recv` watches the count of lives.
         self._games = AtariVectorEnv(
             **protocol,
-            num_envs=num_envs,
-            num_threads=min(threads, num_envs),
+            num_envs=count,
+            num_threads=min(threads, count),
             autoreset_mode=AutoresetMode.SAME_STEP,
             reward_clipping=False,
         )
+        self._lives_end = lives_end
+        self.frame_rate: float = 60 / protocol["frameskip"]
+        self.action_names = [action.name.lower() for action in self._games.ale.get_action_set()]
         self.spec = Spec(
             obs_shape=self._games.single_observation_space.shape or (),
-            num_actions=int(self._games.single_action_space.n),  # type: ignore[attr-defined]
+            num_actions=len(self.action_names),
             stack=protocol["stack_num"],
         )
-
-    def action_names(self) -> list[str]:
-        return [action.name.lower() for action in self._games.ale.get_action_set()]
+        # The emulator can't render, but a twin in colour stays in step with it.
+        self._twin = Emulators(protocol | _IN_COLOUR, 1, 1, False, False) if render else None
 
     def reset(self, seeds: list[int]) -> np.ndarray:
+        if self._twin:
+            self._picture = self._twin.reset(seeds[:1])
         obs, info = self._games.reset(seed=np.array(seeds))
         self._lives = info["lives"]
         return np.asarray(obs)
 
     def send(self, actions: np.ndarray) -> None:
         self._games.send(actions.astype(np.int64))
+        if self._twin:
+            self._twin.send(actions[:1])
+            self._picture = self._twin.recv().obs
 
-    def recv(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, Any]:
-        obs, reward, terminated, truncated, info = self._games.recv()
+    def recv(self) -> Outcome:
+        obs, score, terminated, truncated, info = self._games.recv()
         done = terminated | truncated
         next_obs = obs
         final_obs = info.pop("final_obs", None)  # only the rows of finished games are valid
@@ -121,7 +124,13 @@ class _Emulators:
         # At game over, `lives` already belongs to the next game.
         info["life_lost"] = (info["lives"] < self._lives) & ~done
         self._lives = info["lives"]
-        return obs, next_obs, reward.astype(np.float64), terminated, done, info
+        terminal = terminated | (info["life_lost"] & self._lives_end)
+        return Outcome(obs, next_obs, score.clip(-1, 1), score, terminal, done, info)
+
+    def render(self) -> np.ndarray:
+        return self._picture[0, 0]
 
     def close(self) -> None:
         self._games.close()
+        if self._twin:
+            self._twin.close()

@@ -4,9 +4,9 @@ import copy
 import time
 from statistics import median
 
-from common.device import _tune_process
+from common.device import tune_process
 from common.envs import Step
-from common.flags import _apply_preset
+from common.flags import apply_preset
 from common.replay import Replay
 from common.spaces import Spec
 from tools.scripts import import_script
@@ -34,9 +34,9 @@ def filled_replay(capacity: int, device: torch.device) -> Replay:
 
 def time_replay(device: torch.device, rounds: int) -> None:
     """The buffers take turns to feed the headline's update, so caches are as cold as in a run."""
-    _tune_process(device, 1)
+    tune_process(device, 1)
     fqf = import_script("fqf")
-    args = _apply_preset(fqf.Args(precision="float32"), fqf.PRESETS, SPEC)
+    args = apply_preset(fqf.Args(precision="float32"), fqf.PRESETS, SPEC)
     agent = fqf.Agent(SPEC, args).to(device)
     target, optimizers = copy.deepcopy(agent), fqf.make_optimizers(agent, args)
     replays = {capacity: filled_replay(capacity, device) for capacity in CAPACITIES}
@@ -59,7 +59,7 @@ def time_replay(device: torch.device, rounds: int) -> None:
     print(f"\nReplay: drawing {args.batch_size} Atari steps and updating their priorities, on one")
     print(f"thread. The headline's update takes {median(updates):.1f} ms in float32.")
     for capacity, replay in replays.items():
-        size = sum(table.nbytes for table in replay._tables().values()) / 1e9
+        size = sum(table.nbytes for table in replay.tables().values()) / 1e9
         cost = median(costs[capacity])
         share = f"{cost / median(updates):.1%} of an update"
         print(f"- {capacity:,} steps: {size:.2f} GB, {cost:.2f} ms, {share}")

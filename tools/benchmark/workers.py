@@ -8,23 +8,20 @@ from collections import Counter
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from common.envs import Envs
 from common.errors import RunError
 from common.replay import Replay
 from common.run import Run
-from tools import bench_peers
-from tools.bench_cases import WARM_UP, Case
+from tools.benchmark import peers
+from tools.benchmark.cases import WARM_UP, Case
 from tools.scripts import import_script
 
 import torch
 
 PARTS = ("emulator", "acting", "replay", "update")
-CHORES = {
-    "evaluation": ("_evaluate",),
-    "checkpoints": ("_save", "_report"),
-    "logging": ("record", "log", "_write_metrics"),
-}
+CHORES = ("evaluation", "checkpoints", "logging")
 
 
 class Turn(NamedTuple):
@@ -99,15 +96,16 @@ def ours(pipe: Connection, algo: str, args: dict[str, Any], group: Any = None) -
 def whole(pipe: Connection, algo: str, args: dict[str, Any]) -> None:
     """A run to its end. Sends its result, with the seconds that each of `CHORES` took."""
     turns, script = Turns(pipe), import_script(algo)
-    for chore, names in CHORES.items():
-        for name in names:
-            turns.time(Run, name, chore)
-    result = script.train(script.Args(**args))
-    pipe.send(result | {chore: turns.spent[chore] / 1e9 for chore in CHORES})
+    for name in ("record", "log"):
+        turns.time(Run, name, "logging")
+    with patch.object(Run, "finish", autospec=True, side_effect=Run.finish) as finish:
+        result = script.train(script.Args(**args))
+    spent = finish.call_args.args[0].meter.spent
+    pipe.send(result | {chore: spent[chore] + turns.spent[chore] / 1e9 for chore in CHORES})
 
 
 def peer(pipe: Connection, name: str, case: Case, device: str) -> None:
-    getattr(bench_peers, name)(case, device, Turns(pipe).tick)
+    getattr(peers, name)(case, device, Turns(pipe).tick)
 
 
 def quietly(log: str, target: Callable[..., None], *args: Any) -> None:

@@ -10,20 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.checkpoints import _read_config
-from common.errors import UserError, _first_line
+from common.checkpoints import read_config
+from common.errors import UserError, first_line
 
 import numpy as np
 
 # Flags that don't change what a run learns, and so never part two groups.
 INCIDENTAL = {
     *("seed", "env_id", "run_dir", "resume", "exp_name", "device", "threads", "compile"),
-    *(
-        "buffer_device",
-        "checkpoint_minutes",
-        "eval_every",
-        "eval_episodes",
-    ),
+    *("buffer_device", "checkpoint_minutes", "eval_every", "eval_episodes"),
     *("track", "wandb_project_name", "wandb_entity"),
 }
 
@@ -61,7 +56,7 @@ def read_metrics(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_record(folder: Path) -> Record:
-    config, metrics = _read_config(folder), read_metrics(folder / "metrics.csv")
+    config, metrics = read_config(folder), read_metrics(folder / "metrics.csv")
     args, protocol = config["args"] | config["requested"], config["protocol"]
     env, game = args["env_id"], protocol and protocol["game"]
     if game:  # one name for all of its spellings
@@ -85,7 +80,7 @@ def read_record(folder: Path) -> Record:
         env=env,
         game=game,
         seed=args["seed"],
-        flags={name: flag_text(name, args[name]) for name in args if name not in INCIDENTAL},
+        flags={name: flag_text(name, args[name]) for name in sorted(args.keys() - INCIDENTAL)},
         given=set(config["given"]) | {"processes"},
         metrics=metrics,
         finished=finished,
@@ -119,7 +114,7 @@ def find_records(paths: list[Path]) -> list[Record]:
         try:
             records.append(read_record(found))
         except (UserError, OSError, ValueError, LookupError, TypeError, csv.Error) as error:
-            print(f"warning: skipped {found}: {_first_line(error)}", file=sys.stderr)
+            print(f"warning: skipped {found}: {first_line(error)}", file=sys.stderr)
     if not records:
         raise UserError("found no run to read: give run folders, or a folder that holds some")
     return records

@@ -6,7 +6,7 @@ Each function trains for ever, and calls `tick` with its step count between two 
 from collections.abc import Callable
 from typing import Any
 
-from tools.bench_cases import BUFFER, EPSILON, TARGET_EVERY, WARM_UP, Case
+from tools.benchmark.cases import BUFFER, EPSILON, TARGET_EVERY, WARM_UP, Case
 
 import gymnasium as gym
 import numpy as np

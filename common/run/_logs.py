@@ -12,14 +12,14 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
-from .errors import RunError, UserError, _first_line
+from ..errors import RunError, UserError, first_line
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
-def _lock(file: IO[str], folder: Path) -> None:
+def lock_folder(file: IO[str], folder: Path) -> None:
     """Claim a run's metrics.csv, and so its folder, for as long as the file is open."""
     if sys.platform != "win32":
         import fcntl
@@ -33,7 +33,7 @@ def _lock(file: IO[str], folder: Path) -> None:
             pass  # a network file system without locks
 
 
-class _Logs:
+class Logs:
     def __init__(self, folder: Path, step: int) -> None:
         """Open the logs at `step`, dropping what a killed run measured after its checkpoint."""
         self._folder = folder
@@ -41,7 +41,7 @@ class _Logs:
         self._latest: dict[str, int] = {}
         self._file = (folder / "metrics.csv").open("a+", newline="", encoding="utf-8")
         self._csv = csv.writer(self._file, lineterminator="\n")
-        _lock(self._file, folder)
+        lock_folder(self._file, folder)
         with self._writing():
             # TensorBoard's files are rebuilt from the table, so that the two always agree.
             for events in folder.glob("events.out.tfevents.*"):
@@ -123,7 +123,7 @@ class _Logs:
             yield
         except OSError as error:
             raise RunError(
-                f"can't write the logs in {self._folder} ({_first_line(error)}): "
+                f"can't write the logs in {self._folder} ({first_line(error)}): "
                 "free some space, then use --resume"
             ) from error
 
@@ -133,4 +133,4 @@ class _Logs:
             yield
         except Exception as error:
             self._wandb = None
-            _say(f"warning: W&B failed ({_first_line(error)}); the logs stay in {self._folder}")
+            say(f"warning: W&B failed ({first_line(error)}); the logs stay in {self._folder}")

@@ -3,10 +3,11 @@
 import csv
 import io
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
-from tools.records import Groups, Record
+from tools.results.records import Groups, Record
 
 import numpy as np
 from scipy import stats
@@ -94,10 +95,9 @@ def comparisons(groups: Groups) -> list[str]:
             best, other = scored[ranking[0]], scored[label]
             gap, verdict = best.mean() - other.mean(), "; one seed can't tell that from noise"
             if min(len(best), len(other)) > 1:
-                errors = np.array([x.var(ddof=1) / len(x) for x in (best, other)])
-                shares = (errors + 1e-30) / (errors + 1e-30).sum()
-                freedom = 1 / (shares**2 / [len(best) - 1, len(other) - 1]).sum()
-                margin = stats.t.ppf(0.975, freedom) * np.sqrt(errors.sum())
+                with warnings.catch_warnings(action="ignore"):  # about seeds that all score alike
+                    interval = stats.ttest_ind(best, other, equal_var=False).confidence_interval()
+                margin = float(np.nan_to_num(interval.high - gap))
                 verdict = f" ± {margin:.1f}: {'within' if gap <= margin else 'more than'} noise"
             lines.append(f"{env}: [{ranking[0]}] leads [{label}] by {gap:.1f}{verdict}")
     return lines

@@ -8,8 +8,8 @@ from types import ModuleType
 
 from common.errors import UserError
 
-ALGOS = ("dqn", "c51", "qr_dqn", "iqn", "fqf", "mdqn", "ddpg", "a2c", "ppo")
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
+ALGOS = tuple(sorted(path.stem for path in ROOT.glob("algos/[!_.]*.py")))
 
 
 def import_ours(module: str) -> ModuleType:

@@ -1,0 +1,152 @@
+"""`Envs`: any backend's envs as tensors on a device, with each episode's score kept."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..device import core_count, to_device
+from ..errors import RunError
+from ..spaces import Spec, channels_last
+from ._backend import Backend
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """What one action in each env led to. Observations are on the device, the rest on the host."""
+
+    obs: Tensor  # what to act on next: after `done`, the new episode's first observation
+    next_obs: Tensor  # what the action led to: after `done`, the old episode's last one
+    reward: np.ndarray  # the learner's reward: clipped on Atari
+    terminal: np.ndarray  # stop bootstrapping: a true end or a lost life, never a time limit
+    done: np.ndarray  # the episode is over, and the env has been reset
+    episode_return: np.ndarray  # the raw score so far: where `done`, the whole episode's
+    episode_length: np.ndarray
+    info: Any  # a list with each env's dict; on Atari, one dict of arrays
+
+
+class Envs:
+    """`num_envs` copies of an env. Call `reset`, then `step`, or `send` and later `recv`."""
+
+    def __init__(
+        self,
+        env_id: str,
+        *,
+        num_envs: int = 1,
+        env_kwargs: dict[str, Any] | None = None,
+        terminal_on_life_loss: bool = False,
+        device: torch.device | str = "cpu",
+        threads: int | None = None,
+        render: bool = False,  # lets `backend.render()` picture the first env
+    ) -> None:
+        self.num_envs, self.device = num_envs, torch.device(device)
+        self.protocol = atari_protocol(env_id, env_kwargs or {})  # None unless it is Atari
+        self.backend: Backend
+        if self.protocol:
+            from ._atari import Emulators
+
+            threads = threads or core_count()
+            self.backend = Emulators(
+                self.protocol, num_envs, threads, terminal_on_life_loss, render
+            )
+        else:
+            from ._gymnasium import GymEnvs
+
+            self.backend = GymEnvs(env_id, env_kwargs or {}, num_envs, render)
+        self.spec = self.backend.spec
+        self._next_call = "reset"
+
+    def reset(self, *, seed: int | tuple[int, ...]) -> Tensor:
+        """Start new episodes. Two different seeds share no env's stream."""
+        return self.reset_each(env_seeds(seed, self.num_envs))
+
+    def reset_each(self, seeds: list[int]) -> Tensor:
+        """Start new episodes, with exactly these seeds."""
+        if self._next_call == "recv":
+            self.backend.recv()
+        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        self._next_call = "send"
+        return self._tensor(self.backend.reset(seeds))
+
+    def send(self, actions: Tensor) -> None:
+        """Hand over one action an env. Atari's emulators run until `recv`, beside the caller."""
+        chosen, spec = actions.detach().cpu().numpy(), self.spec
+        # The emulator hangs for good on a bad action or a call out of turn.
+        if chosen.shape != (self.num_envs, *spec.action_shape):
+            raise ValueError(f"expected one action for each env, not shape {chosen.shape}")
+        if spec.discrete:
+            legal = range(spec.first_action, spec.first_action + spec.num_actions)
+            if chosen.dtype.kind != "i" or not all(action in legal for action in chosen.tolist()):
+                raise ValueError(f"actions {chosen} are not all in the env's action space")
+        elif not np.isfinite(chosen).all():
+            raise RunError("the agent chose a NaN or an infinity: try a lower --learning-rate")
+        self._take_turn("send", "recv")
+        self.backend.send(chosen)
+
+    def recv(self) -> Step:
+        self._take_turn("recv", "send")
+        obs, next_obs, reward, score, terminal, done, info = self.backend.recv()
+        reward = reward.astype(np.float32)
+        if not np.isfinite(reward).all():
+            raise RunError("the env gave a NaN or an infinity as a reward")
+        returns, lengths = self._returns + score, self._lengths + 1
+        self._returns, self._lengths = returns * ~done, lengths * ~done
+        tensor = self._tensor(obs)
+        return Step(
+            obs=tensor,
+            next_obs=tensor if next_obs is obs else self._tensor(next_obs),
+            reward=reward,
+            terminal=terminal,
+            done=done,
+            episode_return=returns,
+            episode_length=lengths,
+            info=info,
+        )
+
+    def step(self, actions: Tensor) -> Step:
+        self.send(actions)
+        return self.recv()
+
+    def close(self) -> None:
+        if self._next_call == "recv" and self.protocol:
+            self.backend.recv()
+        self._next_call = "reset"
+        self.backend.close()
+
+    def _take_turn(self, call: str, then: str) -> None:
+        if self._next_call != call:
+            raise RuntimeError(f"call {self._next_call}() before {call}()")
+        self._next_call = then
+
+    def _tensor(self, obs: np.ndarray) -> Tensor:
+        if self.spec.pixels:
+            return channels_last(to_device(obs, self.device))
+        if obs.dtype != np.uint8 and not np.isfinite(obs).all():
+            raise RunError("the env gave a NaN or an infinity in an observation")
+        return to_device(obs, self.device)
+
+
+def env_seeds(seed: int | tuple[int, ...], count: int) -> list[int]:
+    return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
+
+
+def atari_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The game and the emulator's settings, or None if `env_id` is not an Atari game."""
+    registered = gym.registry.get(env_id)
+    if ":" in env_id or (registered and "ale_py" not in str(registered.entry_point)):
+        return None  # such as Blackjack-v1, which only shares a game's name
+    from ._atari import find_protocol
+
+    return find_protocol(env_id, env_kwargs)
+
+
+def probe_env(env_id: str, env_kwargs: dict[str, Any]) -> Spec:
+    """What kind of env this is, found without the cost of starting an emulator."""
+    if atari_protocol(env_id, env_kwargs):
+        return Spec(obs_shape=(4, 84, 84), num_actions=18)
+    with closing(Envs(env_id, env_kwargs=env_kwargs)) as envs:
+        return envs.spec

@@ -1,0 +1,147 @@
+"""Running a case: its sides take turns, and each gets a row of the table."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+from common.device import core_count, has_bfloat16, pick_device
+from common.errors import UserError
+from tools.benchmark.cases import (
+    CASES,
+    COMMAND,
+    HEADLINE,
+    LONG_CASES,
+    TIANSHOU_EXAMPLE,
+    Case,
+    our_args,
+)
+from tools.benchmark.workers import CHORES, PARTS, Turn, Worker, ours, peer, whole
+
+
+class Bench:
+    """One case's processes. A side is a list of workers that take their turns together."""
+
+    def __init__(self, options: Any, stack: ExitStack) -> None:
+        self.options, self.stack, self.device = options, stack, pick_device(options.device)
+        self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.workers: list[Worker] = []
+
+    def start(self, target: Callable[..., None], *args: Any) -> Worker:
+        worker = Worker(str(self.scratch / f"{len(self.workers)}.log"), target, *args)
+        self.workers.append(self.stack.enter_context(closing(worker)))
+        return worker
+
+    def ours(self, algo: str, args: dict[str, Any], group: Any = None) -> Worker:
+        folder = self.scratch / str(len(self.workers))
+        args = {"device": str(self.device), "run_dir": str(folder), **args}
+        return self.start(ours, algo, args, group)
+
+    def peer(self, library: str, case: Case) -> Worker:
+        """A peer gets OpenMP's own default, and not the spin count that `common` has set."""
+        with patch.dict(os.environ, GOMP_SPINCOUNT="300000"):
+            return self.start(peer, library, case, str(self.device))
+
+    def turn(self, side: list[Worker], threads: int, seconds: float) -> Turn:
+        for worker in side:
+            worker.begin(threads, seconds)
+        slowest: Turn = min(worker.finish() for worker in side)
+        return slowest
+
+    def best_threads(self, side: list[Worker], threads: int = 0) -> int:
+        counts = {threads} if threads else {1, min(core_count(), 4), core_count()}
+        return max(sorted(counts), key=lambda n: self.turn(side, n, self.options.seconds / 2).rate)
+
+    def compare(self, name: str, sides: dict[str, list[Worker]], threads: int = 0) -> None:
+        """Print a row for each side. The ratio is to the fastest that isn't plainrl's."""
+        for worker in self.workers:
+            worker.finish()
+        best = {label: self.best_threads(side, threads) for label, side in sides.items()}
+        turns: dict[str, list[Turn]] = {label: [] for label in sides}
+        for _ in range(self.options.turns):
+            for label, side in sides.items():
+                turns[label].append(self.turn(side, best[label], self.options.seconds))
+        speeds = {label: median(turn.rate for turn in turns[label]) for label in sides}
+        base = max((x for label, x in speeds.items() if "plainrl" not in label), default=0)
+        for label, results in turns.items():
+            spread = f"{min(results).rate:,.0f} to {max(results).rate:,.0f}"
+            ratio = f"{speeds[label] / base:.2f}" if base else ""
+            shares = [
+                f"{median(turn.shares.get(part, 0) for turn in results):.0%}" for part in PARTS
+            ]
+            speed, memory = f"{speeds[label]:,.0f} ({spread})", f"{results[-1].gigabytes:.1f}"
+            where = " / ".join(shares) if results[0].shares else ""
+            row(name, label, best[label], speed, ratio, memory, where)
+
+    def matched(self, name: str) -> None:
+        case, sides = CASES[name], {}
+        for precision in ["float32", "bfloat16"][: 1 + (case.atari and has_bfloat16(self.device))]:
+            args = our_args(case) | {"precision": precision}
+            sides[f"plainrl {precision}"] = [self.ours(case.algo, args)]
+            if self.options.compile:
+                compiled = self.ours(case.algo, args | {"compile": True})
+                sides[f"plainrl {precision} compiled"] = [compiled]
+        for library in case.peers if self.options.peers else ():
+            sides[f"{library} float32"] = [self.peer(library, case)]
+        self.compare(name, sides)
+
+    def headline(self) -> None:
+        sides = {"plainrl": [self.ours("fqf", HEADLINE)]}
+        if self.options.compile:
+            sides["plainrl compiled"] = [self.ours("fqf", HEADLINE | {"compile": True})]
+        if self.options.peers:
+            sides["tianshou's FQF example"] = [self.peer("tianshou", TIANSHOU_EXAMPLE)]
+        self.compare("headline", sides)
+
+    def long(self, name: str) -> None:
+        options = self.options
+        theirs = [self.peer("tianshou", TIANSHOU_EXAMPLE)] if options.peers else []
+        for worker in theirs:
+            worker.finish()
+        for seed in options.seeds:
+            args = COMMAND | LONG_CASES[name] | {"seed": seed, "device": str(self.device)}
+            began = time.perf_counter()
+            run = self.start(whole, "fqf", args).finish()
+            seconds, rate, ratio = time.perf_counter() - began, "", ""
+            if theirs:
+                threads = self.best_threads(theirs)
+                turns = [self.turn(theirs, threads, options.seconds) for _ in range(options.turns)]
+                speed = median(turn.rate for turn in turns)
+                rate, ratio = f"{speed:.1f}", f"{1e6 / speed / seconds:.0f}"
+            shares = " / ".join(f"{run[chore] / seconds:.1%}" for chore in CHORES)
+            score, steps = f"{run['eval_return']:.1f}", f"{run['steps']:,}"
+            row(name, seed, score, steps, f"{seconds:,.0f}", shares, rate, ratio)
+
+    def together(self) -> None:
+        pair = [self.ours("fqf", HEADLINE) for _ in range(2)]
+        sides = {"alone": pair[:1], "plainrl, the slower of two": pair}
+        self.compare("together", sides, threads=min(core_count(), 8))
+
+    def scaling(self) -> None:
+        if core_count() < 2:
+            raise UserError("the scaling case needs two cores: leave it out")
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0, 1]
+        args, sides = {"env_id": "Pong", "threads": 1, "device": "cpu"}, {}
+        for label, count in (("one process", 1), ("plainrl, two processes", 2)):
+            meeting = (self.scratch / f"meeting{count}").as_uri()
+            groups = [(meeting, rank, count, cores[rank]) for rank in range(count)]
+            sides[label] = [self.ours("ppo", args, group) for group in groups]
+        # What two cores give with nothing to exchange: twice this row is the most to hope for.
+        other = self.ours("ppo", args, ((self.scratch / "apart").as_uri(), 0, 1, cores[1]))
+        sides["plainrl, each of two separate runs"] = [*sides["one process"], other]
+        self.compare("scaling", sides, threads=1)
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))

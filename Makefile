@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SUITABLE := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 
 .PHONY: pong test lint
 
@@ -15,7 +16,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 .venv/installed: requirements.txt
-	$(PYTHON) -m venv .venv
+	@$(BIN)/python $(SUITABLE) 2>/dev/null || $(PYTHON) $(SUITABLE) || \
+		{ echo "plainrl needs Python 3.11 or later: try make PYTHON=python3.12" >&2; exit 1; }
+	$(BIN)/python $(SUITABLE) 2>/dev/null && $(BIN)/python -m pip --version || \
+		$(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install -r requirements.txt
 	touch $@
 

@@ -24,11 +24,12 @@ class GatherPackage(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self.scratch = tempfile.TemporaryDirectory()
         root, package = Path(self.root), Path(self.scratch.name)
+        top = (root / "plainrl.py").read_text(encoding="utf-8")
         if version == "editable":
-            (package / "__init__.py").write_text(f"__path__ = [{ascii(str(root))}]\n")
+            (package / "__init__.py").write_text(f"{top}__path__ = [{ascii(str(root))}]\n")
             build_data["force_include_editable"][str(package)] = "plainrl"
             return
-        (package / "__init__.py").touch()
+        (package / "__init__.py").write_text(top)
         for file in (file for folder in FOLDERS for file in (root / folder).rglob("*")):
             name = file.relative_to(root)
             if file.suffix in (".py", ".csv") and name.as_posix() not in CHECKOUT_ONLY:

@@ -271,6 +271,7 @@ class Torso(nn.Module):
         else:
             self.mean = nn.Buffer(torch.zeros(self.size))
             self.variance = nn.Buffer(torch.ones(self.size))
+            self.zoom = nn.Buffer(torch.zeros(self.size))  # on features in very small units
         self.watched = nn.Buffer(torch.zeros(()))
         if args.network != "nature":
             width = 256 if spec.pixels else args.hidden_size
@@ -292,11 +293,14 @@ class Torso(nn.Module):
             variance = mean_over_processes((obs - mean).square().mean(0))
             self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
             self.mean.lerp_(mean, share)
+            tiny = (self.variance > 0) & (self.variance < 1e-4)
+            self.zoom.copy_(self.variance.rsqrt().where(tiny, 0) / 3)
 
     def forward(self, obs: Tensor) -> Tensor:
         bfloat16 = self.low_precision and self.training
         if self.network == "mlp":  # ε keeps a feature that barely moved from growing over tenfold
-            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01)
+            zoomed = ((obs - self.mean) * self.zoom).clamp(-10, 10)
+            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01) + zoomed
         else:
             offset = self.offset.bfloat16() if bfloat16 else self.offset
             obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)
@@ -381,7 +385,7 @@ def make_optimizers(agent: Agent, args: Args) -> Optimizers:
     weights, rate, eps = list(agent.parameters()), args.learning_rate, args.optimizer_eps
     if args.optimizer == "rmsprop":
         return {"optimizer": optim.RMSprop(weights, rate, alpha=0.95, eps=eps, centered=True)}
-    fused = weights[0].device.type in ("cpu", "cuda")  # one kernel for all the weights
+    fused = weights[0].device.type in ("cpu", "cuda", "mps")  # one kernel for all the weights
     decay = args.weight_decay
     return {"optimizer": optim.AdamW(weights, rate, eps=eps, weight_decay=decay, fused=fused)}
 

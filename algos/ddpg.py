@@ -74,7 +74,7 @@ class Args(RunArgs):
     weight_decay: NonNegative = PRESET  # the L2 penalty on the critic's weights
     max_grad_norm: Positive | None = None  # clip each network's gradient to this length
     # Env
-    env_id: str = "Pendulum-v1"  # a Gymnasium id or my_module:MyEnv-v0, with bounded Box actions
+    env_id: str = "Pendulum-v1"  # a Gymnasium id or my_module:NAME, with bounded Box actions
 
     def check(self) -> None:
         super().check()
@@ -103,7 +103,7 @@ class Agent(nn.Module):
         return self.critic(obs, actions).squeeze(1)
 
     def to_env(self, actions: Tensor) -> Tensor:
-        return self.low.lerp(self.high, (actions + 1) / 2).reshape(len(actions), *self.action_shape)
+        return self.low.lerp(self.high, (actions + 1) / 2).reshape(-1, *self.action_shape)
 
     def act(self, obs: Tensor) -> Tensor:
         """The policy's actions, within the env's bounds."""
@@ -267,6 +267,7 @@ class Torso(nn.Module):
         else:
             self.mean = nn.Buffer(torch.zeros(self.size))
             self.variance = nn.Buffer(torch.ones(self.size))
+            self.zoom = nn.Buffer(torch.zeros(self.size))  # on features in very small units
         self.watched = nn.Buffer(torch.zeros(()))
         if args.network != "nature":
             width = 256 if spec.pixels else args.hidden_size
@@ -288,11 +289,14 @@ class Torso(nn.Module):
             variance = mean_over_processes((obs - mean).square().mean(0))
             self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
             self.mean.lerp_(mean, share)
+            tiny = (self.variance > 0) & (self.variance < 1e-4)
+            self.zoom.copy_(self.variance.rsqrt().where(tiny, 0) / 3)
 
     def forward(self, obs: Tensor) -> Tensor:
         bfloat16 = self.low_precision and self.training
         if self.network == "mlp":  # ε keeps a feature that barely moved from growing over tenfold
-            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01)
+            zoomed = ((obs - self.mean) * self.zoom).clamp(-10, 10)
+            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01) + zoomed
         else:
             offset = self.offset.bfloat16() if bfloat16 else self.offset
             obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)
@@ -309,7 +313,7 @@ class MotionConv(nn.Conv2d):
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    fused = agent.low.device.type in ("cpu", "cuda")  # one kernel for all the weights
+    fused = agent.low.device.type in ("cpu", "cuda", "mps")  # one kernel for all the weights
     actor, critic, decay = agent.actor.parameters(), agent.critic.parameters(), args.weight_decay
     return {
         "actor_optimizer": optim.Adam(actor, args.actor_learning_rate, fused=fused),

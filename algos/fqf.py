@@ -342,6 +342,7 @@ class Torso(nn.Module):
         else:
             self.mean = nn.Buffer(torch.zeros(self.size))
             self.variance = nn.Buffer(torch.ones(self.size))
+            self.zoom = nn.Buffer(torch.zeros(self.size))  # on features in very small units
         self.watched = nn.Buffer(torch.zeros(()))
         if args.network != "nature":
             width = 256 if spec.pixels else args.hidden_size
@@ -363,11 +364,14 @@ class Torso(nn.Module):
             variance = mean_over_processes((obs - mean).square().mean(0))
             self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
             self.mean.lerp_(mean, share)
+            tiny = (self.variance > 0) & (self.variance < 1e-4)
+            self.zoom.copy_(self.variance.rsqrt().where(tiny, 0) / 3)
 
     def forward(self, obs: Tensor) -> Tensor:
         bfloat16 = self.low_precision and self.training
         if self.network == "mlp":  # ε keeps a feature that barely moved from growing over tenfold
-            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01)
+            zoomed = ((obs - self.mean) * self.zoom).clamp(-10, 10)
+            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01) + zoomed
         else:
             offset = self.offset.bfloat16() if bfloat16 else self.offset
             obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)
@@ -471,7 +475,7 @@ def make_optimizers(agent: Agent, args: Args) -> Optimizers:
     rate, eps = args.learning_rate, args.optimizer_eps
     if args.optimizer == "rmsprop":
         return {"optimizer": optim.RMSprop(weights, rate, alpha=0.95, eps=eps, centered=True)} | own
-    fused = weights[0].device.type in ("cpu", "cuda")  # one kernel for all the weights
+    fused = weights[0].device.type in ("cpu", "cuda", "mps")  # one kernel for all the weights
     decay = args.weight_decay
     return {"optimizer": optim.AdamW(weights, rate, eps=eps, weight_decay=decay, fused=fused)} | own
 
@@ -499,11 +503,11 @@ PRESETS = preset_table(
     hidden_size=              (128,          128,          512,          512),
     precision=                ("auto",       "auto",       "float32",    "auto"),
     eval_every=               (25_000,       150_000,      250_000,      500_000),
-    num_quantiles=            (8,            8,            32,           32),
+    num_quantiles=            (16,           8,            32,           32),
     fraction_learning_rate=   (1e-4,         1e-6,         2.5e-9,       2.5e-8),
     fraction_ent_coef=        (0.01,         0.01,         0.0,          1e-3),
     num_cosines=              (4,            4,            64,           64),
-    kappa=                    (20.0,         1.0,          1.0,          1.0),
+    kappa=                    (1.0,          1.0,          1.0,          1.0),
     gamma=                    (0.99,         0.97,         0.99,         0.99),
     target_network_frequency= (192,          1200,         10_000,       32_000),
     per_alpha=                (0.5,          0.5,          0.6,          0.5),

@@ -40,6 +40,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 from torch.distributions import Categorical, Distribution, Independent, Normal
+from torch.nn import functional as F
 
 Optimizers = dict[str, optim.Optimizer]
 Loss = tuple[Tensor, dict[str, Tensor]]  # the loss, and metrics
@@ -58,6 +59,7 @@ class Args(RunArgs):
     gae_lambda: Share = PRESET  # λ: 0 trusts the critic after one step, 1 only at the rollout's end
     ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
     vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
+    initial_std: Positive = PRESET  # σ of Box actions at first, in halves of their range
     # Scaling
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
     norm_reward: bool = PRESET  # divide rewards by the spread of the discounted return
@@ -70,9 +72,7 @@ class Args(RunArgs):
     def check(self) -> None:
         super().check()
         if self.num_envs * self.num_steps < 2 * self.num_minibatches:
-            raise UserError(
-                "a minibatch needs 2 steps: lower --num-minibatches or raise --num-steps"
-            )
+            raise UserError("a minibatch needs 2 steps: lower --num-minibatches")
 
 
 class Agent(nn.Module):
@@ -83,42 +83,39 @@ class Agent(nn.Module):
         self.obs_moments, self.return_moments = Moments(spec.obs_shape), Moments(())
         self.encoder = make_encoder(spec, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
-        self.critic_encoder = None if spec.pixels else make_encoder(spec, args)
+        self.critic_encoder = None if spec.pixels or spec.images else make_encoder(spec, args)
         self.actor = orthogonal(nn.Linear(args.hidden_size, spec.num_actions), gain=0.01)
         self.critic = orthogonal(nn.Linear(args.hidden_size, 1), gain=1.0)
         if not spec.discrete:
-            self.log_std = nn.Parameter(torch.zeros(spec.num_actions))
+            self.log_std = nn.Parameter(torch.full((spec.num_actions,), math.log(args.initial_std)))
             self.low = nn.Buffer(torch.tensor(spec.action_low))
             self.high = nn.Buffer(torch.tensor(spec.action_high))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def inputs(self, obs: Tensor) -> Tensor:
-        if not self.spec.pixels:
-            return self.obs_moments.standardise(obs) if self.norm_obs else obs
-        # Most pixels never change, so their variance is no use as a scale.
-        scale = 1 / 64 if self.norm_obs else 1 / 255
-        dtype = torch.bfloat16 if self.low_precision and self.training else torch.float32
-        return (-scale * self.obs_moments.mean).to(dtype).add(obs, alpha=scale)
+        return scale_inputs(obs, self)
 
     def features(self, obs: Tensor, encoder: nn.Module | None = None) -> Tensor:
         """The actor's by default, [batch, hidden]. The output layers always run in float32."""
-        inputs = self.inputs(obs)
         with autocast(obs, enabled=self.low_precision and self.training):
-            return (self.encoder if encoder is None else encoder)(inputs).float()
+            return (self.encoder if encoder is None else encoder)(self.inputs(obs)).float()
 
-    def policy(self, features: Tensor) -> Distribution:
-        """π(·|s). Validating a distribution's arguments would wait for the device."""
-        if self.spec.discrete:
-            return Categorical(logits=self.actor(features), validate_args=False)
-        normal = Normal(self.actor(features), self.log_std.exp(), validate_args=False)
-        return Independent(normal, 1, validate_args=False)
+    def policy(self, features: Tensor, obs: Tensor | None = None) -> Distribution:
+        """π(·|s), under any mask in `obs`. Validating its arguments would wait for the device."""
+        if not self.spec.discrete:
+            normal = Normal(self.actor(features), self.log_std.exp(), validate_args=False)
+            return Independent(normal, 1, validate_args=False)
+        logits = allowed_logits(self.actor(features), obs, self.spec)
+        choice = Categorical(logits=logits, validate_args=False)
+        return Independent(choice, 1, validate_args=False) if self.spec.branches else choice
 
-    def draw(self, features: Tensor) -> Tensor:
+    def draw(self, features: Tensor, obs: Tensor | None = None) -> Tensor:
         """Actions from π(·|s): `policy(features).sample()`, in far fewer operations."""
         outputs = self.actor(features)
-        if self.spec.discrete:  # the Gumbel-max trick
-            return (outputs - torch.empty_like(outputs).exponential_().log()).argmax(1)
-        return outputs + self.log_std.exp() * torch.randn_like(outputs)
+        if not self.spec.discrete:
+            return outputs + self.log_std.exp() * torch.randn_like(outputs)
+        noisy = outputs - torch.empty_like(outputs).exponential_().log()  # the Gumbel-max trick
+        return allowed_logits(noisy, obs, self.spec).argmax(-1)
 
     def values(self, obs: Tensor, features: Tensor | None = None) -> Tensor:
         """V(s), [batch]. Given the actor's features, a shared encoder need not run again."""
@@ -127,16 +124,11 @@ class Agent(nn.Module):
         return self.critic(features)[:, 0]
 
     def to_env(self, actions: Tensor) -> Tensor:
-        """Stretch [-1, 1] over each range that is finite, and clip to the env's bounds."""
-        if self.spec.discrete:
-            return actions + self.spec.first_action
-        stretched = self.low.lerp(self.high, (actions + 1) / 2)
-        actions = stretched.where((self.high - self.low).isfinite(), actions)
-        return actions.clamp(self.low, self.high).reshape(len(actions), *self.spec.action_shape)
+        return fit_to_space(actions, self)
 
     def act(self, obs: Tensor) -> Tensor:
         """The likeliest actions, ready for the env."""
-        return self.to_env(self.policy(self.features(obs)).mode)
+        return self.to_env(self.policy(self.features(obs), obs).mode)
 
     forward = act  # what torch.export traces
 
@@ -172,7 +164,7 @@ class Rollout(NamedTuple):
 
 def compute_loss(agent: Agent, batch: Rollout, clip: Tensor, args: Args) -> Loss:
     features = agent.features(batch.obs)
-    policy, values = agent.policy(features), agent.values(batch.obs, features)
+    policy, values = agent.policy(features, batch.obs), agent.values(batch.obs, features)
     log_ratios = policy.log_prob(batch.actions) - batch.log_probs
     ratios, advantages = log_ratios.exp(), batch.advantages
     if args.norm_adv:
@@ -222,7 +214,7 @@ def collect(
     args, played, outcomes, final_values = run.args, [], [], {}
     for t in range(args.num_steps):
         features = agent.features(obs)
-        actions = agent.draw(features)
+        actions = agent.draw(features, obs)
         run.envs.send(agent.to_env(actions))
         played.append((obs, features, actions))
         step = run.envs.recv()
@@ -233,6 +225,8 @@ def collect(
         if (step.done & ~step.terminal).any():  # after a time limit, `step.obs` is a new episode's
             final_values[t] = agent.values(step.next_obs)
         obs = step.obs
+        if run.stopping():
+            break
 
     all_obs, features, actions = (torch.cat(column) for column in zip(*played, strict=True))
     rewards, sums, terminal, done = (
@@ -247,13 +241,14 @@ def collect(
         rewards = agent.return_moments.standardise(rewards, centre=False)
     advantages = gae(rewards, values, next_values, terminal, done, args)
     returns = advantages + values
-    log_probs = agent.policy(features).log_prob(actions)
+    log_probs = agent.policy(features, all_obs).log_prob(actions)
     return Rollout(all_obs, actions, log_probs, advantages.flatten(), returns.flatten()), obs
 
 
 def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="any") as run:
+    with Run(args, PRESETS, actions="multi") as run:
         args, spec = run.args, run.envs.spec
+        args.only_if(not spec.discrete, "on discrete actions", "initial_std")
         agent = Agent(spec, args).to(run.device)
         optimizers = make_optimizers(agent, args)
         loss_fn = run.compile(compute_loss)
@@ -265,9 +260,13 @@ def train(args: Args) -> dict[str, Any]:
             scale = 1 - run.progress if args.anneal_clip else 1.0
             clip = torch.tensor(args.clip_coef * scale).to(run.device)  # a float would recompile
             rollout, obs = collect(run, agent, obs, discounted)
+            if run.stopping():
+                continue
             for _ in range(args.update_epochs):
                 order = torch.randperm(len(rollout.obs), device=run.device)
                 for rows in order.tensor_split(args.num_minibatches):
+                    if run.stopping():
+                        break
                     batch = Rollout(*(column[rows] for column in rollout))
                     run.log(update(agent, optimizers["optimizer"], batch, clip, args, loss_fn))
             run.log({"losses/explained_variance": explained_variance(rollout)})
@@ -280,10 +279,49 @@ def train(args: Args) -> dict[str, Any]:
 # ---- The parts ----
 
 
+def scale_inputs(obs: Tensor, agent: Agent) -> Tensor:
+    """Most pixels never change, so their variance is no use as a scale: they lose only the mean."""
+    spec, moments, scale = agent.spec, agent.obs_moments, 1 / 64 if agent.norm_obs else 1 / 255
+    if spec.pixels:
+        dtype = torch.bfloat16 if agent.low_precision and agent.training else torch.float32
+        return (-scale * moments.mean).to(dtype).add(obs, alpha=scale)
+    inputs = moments.standardise(obs) if agent.norm_obs else obs
+    if pixels := sum(math.prod(shape) for shape in spec.images):
+        inputs = torch.cat([scale * (obs - moments.mean)[:, :pixels], inputs[:, pixels:]], dim=1)
+    return inputs[:, : -spec.mask_size] if spec.mask_size else inputs
+
+
+def allowed_logits(outputs: Tensor, obs: Any, spec: Spec) -> Tensor:
+    """[batch, choices], or [batch, branches, choices]. What the mask forbids gets no chance."""
+    if spec.mask_size:
+        outputs = outputs.masked_fill(obs[:, -spec.mask_size :] == 0, -1e9)
+    if not spec.branches:
+        return outputs
+    parts, widest = outputs.split(list(spec.branches), dim=1), max(spec.branches)
+    return torch.stack([F.pad(x, (0, widest - x.shape[1]), value=-1e9) for x in parts], dim=1)
+
+
+def fit_to_space(actions: Tensor, agent: Agent) -> Tensor:
+    """Count from each start, or stretch [-1, 1] over each finite range and clip to the bounds."""
+    spec = agent.spec
+    if spec.branches:
+        actions = actions + actions.new_tensor(spec.action_low)
+    elif spec.discrete:
+        return actions + spec.first_action
+    else:
+        low, high = agent.low, agent.high
+        stretched = low.lerp(high, (actions + 1) / 2)
+        actions = stretched.where((high - low).isfinite(), actions).clamp(low, high)
+    return actions.reshape(-1, *spec.action_shape)
+
+
 def make_encoder(spec: Spec, args: Args) -> nn.Sequential:
     """Observations to --hidden-size features: two tanh layers, or convolutions for images."""
     layers, size, hidden = nn.Sequential(), spec.obs_shape[0], args.hidden_size
+    if spec.images:
+        return layers.append(MixedEncoder(spec, args))
     if not spec.pixels:
+        size -= spec.mask_size
         first, second = orthogonal(nn.Linear(size, hidden)), orthogonal(nn.Linear(hidden, hidden))
         return nn.Sequential(first, nn.Tanh(), second, nn.Tanh())
     widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
@@ -300,6 +338,25 @@ def make_encoder(spec: Spec, args: Args) -> nn.Sequential:
     return layers.append(nn.ReLU())
 
 
+class MixedEncoder(nn.Module):
+    """For images packed beside a vector: an encoder for each image, then a layer over them all."""
+
+    def __init__(self, spec: Spec, args: Args) -> None:
+        super().__init__()
+        self.shapes, sizes = spec.images, [math.prod(shape) for shape in spec.images]
+        self.sizes = [*sizes, spec.obs_shape[0] - spec.mask_size - sum(sizes)]
+        images = [Spec(obs_shape=shape, num_actions=spec.num_actions) for shape in spec.images]
+        self.encoders = nn.ModuleList(make_encoder(image, args) for image in images)
+        width = len(images) * args.hidden_size + self.sizes[-1]
+        self.joint = orthogonal(nn.Linear(width, args.hidden_size))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        *images, vector = inputs.split(self.sizes, dim=1)
+        parts = zip(self.encoders, images, self.shapes, strict=True)
+        features = [encoder(image.unflatten(1, shape)) for encoder, image, shape in parts]
+        return self.joint(torch.cat([*features, vector], dim=1)).relu()
+
+
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.get_parameter("bias"))
@@ -313,6 +370,7 @@ class Moments(nn.Module):
         super().__init__()
         self.mean = nn.Buffer(torch.zeros(1, *shape))
         self.variance = nn.Buffer(torch.ones(1, *shape))
+        self.epsilon = nn.Buffer(torch.full((1, *shape), 1e-8))
         self.batches = nn.Buffer(torch.tensor(0))
 
     def update(self, batch: Tensor) -> None:
@@ -322,17 +380,20 @@ class Moments(nn.Module):
         share = 1 / self.batches
         self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
+        # ε shrinks with a feature in very small units, unless only its rounding varies.
+        varies = self.variance > 1e-10 * self.mean.square()
+        self.epsilon.copy_(self.variance.clamp(max=1e-8).where(varies, 1e-8))
 
     def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
         values = values - self.mean if centre else values
-        return (values * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
+        return (values * (self.variance + self.epsilon).rsqrt()).clamp(-10, 10)
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
     weights, rate = list(agent.parameters()), args.learning_rate
     if args.optimizer == "rmsprop":
         return {"optimizer": optim.RMSprop(weights, rate, alpha=0.99, eps=1e-5)}
-    fused = weights[0].device.type in ("cpu", "cuda")  # one kernel for all the weights
+    fused = weights[0].device.type in ("cpu", "cuda", "mps")  # one kernel for all the weights
     return {"optimizer": optim.Adam(weights, rate, eps=1e-5, fused=fused)}
 
 
@@ -366,6 +427,7 @@ PRESETS = preset_table(
     gae_lambda=            (0.95,       0.95,         0.9,        0.95,       0.95),
     ent_coef=              (3e-3,       0.0,          0.01,       0.01,       0.0),
     vf_coef=               (0.5,        0.5,          0.5,        1.0,        0.5),
+    initial_std=           (1.0,        1.0,          1.0,        1.0,        1.0),
     norm_obs=              (True,       True,         True,       False,      True),
     norm_reward=           (True,       True,         False,      False,      True),
     optimizer=             ("adam",     "adam",       "adam",     "adam",     "adam"),

@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from dataclasses import field, make_dataclass
 from decimal import Decimal
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import tyro
 
@@ -90,7 +90,7 @@ def _read_comments(cls: type) -> dict[str, tuple[str, str | None]]:
     return found
 
 
-def _shown(entry: dataclasses.Field[Any], comment: str | None, presets: Presets) -> Any:
+def _shown(entry: dataclasses.Field[Any], kind: Any, comment: str | None, presets: Presets) -> Any:
     """A flag as tyro shows it, with each preset's value in place of a default."""
     name, hint = entry.name, None
     default = field(default=entry.default, default_factory=entry.default_factory)
@@ -103,7 +103,7 @@ def _shown(entry: dataclasses.Field[Any], comment: str | None, presets: Presets)
     elif name in UNLESS_PRESET:
         default = field(default=UNLESS_PRESET[name])
     options = tyro.conf.arg(help=comment, help_behavior_hint=hint)
-    return name, Annotated[entry.type, options], default
+    return name, Annotated[kind, options], default
 
 
 def parse_args(cls: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:
@@ -112,10 +112,12 @@ def parse_args(cls: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:
         {entry.name: entry for entry in dataclasses.fields(cls)},
         _read_comments(cls),
     )
+    kinds = get_type_hints(cls, include_extras=True)
     groups: dict[str, list[Any]] = {}
     for name in filter(entries.get, comments | entries):
         group, comment = comments.get(name, ("algorithm", None))
-        groups.setdefault(group, []).append(_shown(entries[name], comment, presets))
+        groups.setdefault(group, []).append(_shown(entries[name], kinds[name], comment, presets))
+    groups.pop("not on the command line", None)
     parts: list[Any] = []
     for title, flags in groups.items():
         part = make_dataclass("Group", flags, kw_only=True, namespace={"__doc__": " "})

@@ -42,13 +42,15 @@ def process_rank() -> int:
 
 
 @contextmanager
-def process_group() -> Iterator[None]:
+def process_group(device: str) -> Iterator[None]:
     """Meet torchrun's other processes, unless there are none or the caller has met them."""
     alone = int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ
     if alone or dist.is_initialized():
         yield
         return
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    # NCCL needs a GPU for each process, and Windows has none of it.
+    gpus = torch.cuda.device_count() if device != "cpu" and dist.is_nccl_available() else 0
+    backend = "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
     with _exchange():
         # The others wait in an exchange while the first process evaluates or saves.
         dist.init_process_group(backend, timeout=timedelta(minutes=30))

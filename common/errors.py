@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .text import say
+
 
 class UserError(Exception):
     """A mistake in what was asked for. The message names the cause and the fix."""
@@ -19,7 +21,8 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        for line in (f"error: {error}", *getattr(error, "__notes__", [])):
+            say(line)
         sys.exit(2 if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -3,11 +3,15 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+import numpy as np
 
 from .errors import UserError
+from .limits import LIMITS, MOST_UPDATES_A_STEP
 from .spaces import Spec
 
 PRESET: Any = None  # a flag's default when its value comes from the preset
@@ -22,11 +26,13 @@ Share = Annotated[float, "from 0 to 1", lambda value: 0 <= value <= 1]
 Presets = Mapping[str, Mapping[str, Any]]
 _Precision = Literal["auto", "float32", "bfloat16"]
 UNLESS_PRESET = {"terminal_on_life_loss": False, "precision": "auto"}
+ADDED_FLAGS = {"initial_std": 1.0}  # what a run did that was saved before the flag existed
 HARDWARE_FLAGS = ("device", "precision", "threads")
 _FREE_ON_RESUME = {
     *(*HARDWARE_FLAGS, "compile", "buffer_device", "resume", "total_timesteps", "max_minutes"),
     *("stop_at_return", "eval_every", "eval_episodes", "eval_epsilon", "checkpoint_minutes"),
-    *("track", "wandb_project_name", "wandb_entity"),
+    *("track", "wandb_project_name", "wandb_entity", "trust", "on_evaluation", "env_workers"),
+    *("eval_max_steps", "stop_at_train_return", "log_info", "capture_video"),
 }
 
 
@@ -34,27 +40,41 @@ _FREE_ON_RESUME = {
 class RunArgs:
     algo: ClassVar[str]  # which algorithm's checkpoints these are
     # Env
-    env_id: str = "CartPole-v1"  # an Atari game, a Gymnasium id, or my_module:MyEnv-v0
+    env_id: str = "CartPole-v1"  # an Atari game, a Gymnasium id, or my_module:NAME for your own
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # JSON, for the env's constructor
+    wrappers: list[str] = field(default_factory=list)  # innermost first: "module:Name(arguments)"
     num_envs: Count = PRESET  # envs that each process steps together
+    env_workers: Whole = 0  # processes to step them in, for an env that is slow
+    channels: Literal["auto", "first", "last", "flat"] = "auto"  # an image's axis for its planes
+    time_feature: bool = False  # append the steps elapsed in the episode, times 0.001
+    action_mask: bool = False  # a2c and ppo: take only the actions that info["action_mask"] allows
     terminal_on_life_loss: bool = PRESET  # Atari: stop bootstrapping when a life is lost
     # Run
     preset: str | None = None  # by default control, continuous or pixels, to suit the env
     seed: Whole = 1  # with the precision and thread count, it fixes a CPU run exactly
     total_timesteps: Count = PRESET  # steps to train for, summed over envs and processes
     stop_at_return: float | None = None  # stop when an evaluation's mean reaches this
+    stop_at_train_return: float | None = None  # or when that of the last 100 training episodes does
     max_minutes: Positive | None = None  # stop when this command has run for so long
+    config: str | None = None  # a run's config.json to repeat, or a file of flags; typed ones win
+    trust: bool = False  # let a run or file that wasn't made here name the env's code to import
     # Network
+    init_from: str | None = None  # a run or .pt file whose weights and statistics to start from
     network: Literal["mlp", "small", "nature"] = PRESET  # small and nature are for images
     hidden_size: Count = PRESET  # units in a hidden layer
     # Evaluation
     eval_every: Whole = PRESET  # steps between evaluations; 0 evaluates only at the end
     eval_episodes: Count = 16  # episodes in each evaluation
+    eval_max_steps: Count | None = (
+        None  # cut them here; by default 10,000 if there is no time limit
+    )
+    capture_video: bool = False  # record each evaluation's first episode, in the run's videos/
     # Saving and logging
     run_dir: str | None = None  # a new folder; by default runs/<env>__<algo>__<seed>__<time>
     exp_name: str | None = None  # a label for the run; by default the script's name
     resume: str | None = None  # a run's folder, to go on from its checkpoint
     checkpoint_minutes: Positive = 10.0  # time between checkpoints
+    log_info: list[str] = field(default_factory=list)  # keys of an episode's last info to log
     track: bool = False  # send the metrics to Weights & Biases too
     wandb_project_name: str = "plainrl"  # the W&B project
     wandb_entity: str | None = None  # the W&B team
@@ -63,16 +83,21 @@ class RunArgs:
     precision: _Precision = PRESET  # auto is bfloat16 for images, where the hardware has it
     threads: Count | None = None  # CPU threads; by default 1 for vectors and up to 8 for images
     compile: bool = False  # run the loss through torch.compile
+    # Not on the command line
+    on_evaluation: Callable[[int, dict[str, float]], Any] | None = None  # returns True to stop
+    origin: str | None = None  # set by the run, to know its own folder again
 
     def check(self) -> None:
         """Refuse flags that don't go together. A script extends this for its own."""
         self.only_if(self.track, "without --track", "wandb_project_name", "wandb_entity")
         self.only_if(self.eval_every > 0, "with --eval-every 0", "stop_at_return")
+        if 0 < getattr(self, "train_frequency", 1) < 1 / MOST_UPDATES_A_STEP:
+            raise UserError(f"--train-frequency must be at least {1 / MOST_UPDATES_A_STEP}")
 
     def only_if(self, condition: bool, otherwise: str, *names: str) -> None:
         """Refuse the named flags if the user gave one while `condition` is false."""
         for name in names:
-            switched_off = getattr(self, name) is None or getattr(self, name) is False
+            switched_off = any(getattr(self, name) is off for off in (None, False))
             if not condition and name in given_flags(self) and not switched_off:
                 raise UserError(f"{flag_name(name)} has no effect {otherwise}: leave it out")
 
@@ -84,11 +109,15 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def flag_values(args: RunArgs) -> dict[str, Any]:
+    return {entry.name: getattr(args, entry.name) for entry in dataclasses.fields(args)}
+
+
 def given_flags(args: RunArgs) -> set[str]:
     """The flags that the user set: on the command line, or in code to other than the default."""
     if "_given" in vars(args):
         return set(vars(args)["_given"])
-    defaults = dataclasses.asdict(type(args)())
+    defaults = flag_values(type(args)())
     return {name for name, default in defaults.items() if getattr(args, name) != default}
 
 
@@ -111,19 +140,20 @@ def preset_table(*, preset: tuple[str, ...], **rows: tuple[Any, ...]) -> dict[st
 
 
 def apply_preset(args: ArgsT, presets: Presets, spec: Spec) -> ArgsT:
-    kind = "pixels" if spec.pixels else "control" if spec.discrete else "continuous"
+    images = spec.pixels or bool(spec.images)
+    kind = "pixels" if images else "control" if spec.discrete else "continuous"
     name = args.preset or kind
     preset = presets.get(f"{name}/{kind}", presets.get(name))
     if preset is None:
         names = ", ".join(dict.fromkeys(key.split("/")[0] for key in presets))
         raise UserError(f"{args.algo} has no --preset {name}: choose from {names}")
-    seen = "images" if spec.pixels else "vectors"
-    if (preset["network"] != "mlp") != spec.pixels:
+    seen = "images" if images else "vectors"
+    if (preset["network"] != "mlp") != images:
         raise UserError(f"--preset {name} has no settings for {seen}: leave it out to get {kind}")
     given = given_flags(args)
-    values = dataclasses.asdict(args) | UNLESS_PRESET | dict(preset)
+    values = flag_values(args) | UNLESS_PRESET | dict(preset)
     values |= {flag: getattr(args, flag) for flag in given} | {"preset": name}
-    if (values["network"] != "mlp") != spec.pixels:
+    if (values["network"] != "mlp") != images:
         raise UserError(f"--network {values['network']} can't read {seen}: leave it out")
     return build_args(type(args), values, given)
 
@@ -139,7 +169,7 @@ def apply_saved(args: ArgsT, saved: Mapping[str, Any], presets: Presets) -> Args
             )
     if given.get("total_timesteps") == saved["total_timesteps"]:
         del given["total_timesteps"]
-    newer_flags = presets.get(saved["preset"], {})
+    newer_flags = {**presets.get(saved["preset"], {}), **ADDED_FLAGS}
     return build_args(
         type(args), {**newer_flags, **saved, "max_minutes": None, **given}, set(given)
     )
@@ -150,8 +180,11 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
     wanted, fits = "", lambda _: True
     if type(None) in get_args(kind):
         return value if value is None else _checked(name, value, get_args(kind)[0])
-    if get_origin(kind) is list and isinstance(value, list):
-        return [_checked(name, item, get_args(kind)[0]) for item in value]
+    if get_origin(kind) is list:
+        items = value if isinstance(value, list | tuple) else [value]
+        return [_checked(name, item, get_args(kind)[0]) for item in items]
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
     if get_origin(kind) is Annotated:
         kind, *notes = get_args(kind)
         wanted, fits = notes if len(notes) == 2 else (wanted, fits)
@@ -161,9 +194,18 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
         wanted, valid = """a JSON object such as '{"gravity": -5.0}'""", isinstance(value, dict)
     elif kind in (int, float):
         wanted = f"a {'whole' if kind is int else 'finite'} number, {wanted}".rstrip(", ")
-        valid = isinstance(value, int | float) and math.isfinite(value) and fits(value)
+        value = value.item() if isinstance(value, np.generic) else value
+        valid = isinstance(value, int | float) and abs(value) < 1e308 and fits(value)
         if valid := valid and kind(value) == value:
+            if value > LIMITS.get(name, math.inf):
+                raise UserError(
+                    f"{flag_name(name)} must be at most {LIMITS[name]:,}, not {value:,}"
+                )
             return kind(value)
+    elif kind is bool:
+        wanted, valid = "true or false", not isinstance(value, str | list | dict)
+    elif kind is str:
+        wanted, valid = "text", not isinstance(value, int | float | list | dict)
     else:
         return value
     if not valid:
@@ -173,9 +215,10 @@ def _checked(name: str, value: Any, kind: Any) -> Any:
 
 def check_types(flags: Any, only: set[str] | None = None) -> None:
     """Hold each field of a dataclass, or those named, to its type and range."""
-    for entry in dataclasses.fields(flags):
-        if only is None or entry.name in only:
-            setattr(flags, entry.name, _checked(entry.name, getattr(flags, entry.name), entry.type))
+    kinds = get_type_hints(type(flags), include_extras=True)
+    for name in (entry.name for entry in dataclasses.fields(flags)):
+        if only is None or name in only:
+            setattr(flags, name, _checked(name, getattr(flags, name), kinds[name]))
 
 
 def validate_args(args: RunArgs) -> None:

@@ -54,9 +54,9 @@ class Replay:
         """A step is drawn in proportion to its priority ** `alpha`, so 0 samples uniformly."""
         self._spec, self._envs, self._n_step, self._alpha = spec, num_envs, n_step, alpha
         self._device = torch.device(device)
-        self._store = store = torch.device(storage_device or device)
         self._size = size = math.ceil(capacity / num_envs) * num_envs
         frame_shape = spec.obs_shape[1:] if spec.stack > 1 else spec.obs_shape
+        self._store = store = _storage(torch.device(storage_device or device), size, frame_shape)
         dtype = torch.uint8 if spec.pixels else torch.float32
         least = (spec.stack + n_step + 2) * num_envs
         if size < least:
@@ -255,11 +255,20 @@ class Replay:
     def _observations(self, slots: Tensor) -> Tensor:
         if self._spec.stack == 1:
             obs = self._frames.index_select(0, slots)
-            return channels_last(obs) if self._spec.pixels else obs
+            return self._laid_out(obs) if self._spec.pixels else obs
         frames = (slots[:, None] - self._lags * self._envs) % self._size  # [batch, stack]
         frames.masked_fill_(self._lags > self._ages[slots][:, None], self._size)
         stacks = self._frames.index_select(0, frames.flatten()).unflatten(0, frames.shape)
-        return channels_last(stacks)
+        return self._laid_out(stacks)
+
+    def _laid_out(self, frames: Tensor) -> Tensor:
+        return frames if self._device.type == "mps" else channels_last(frames)  # see `suit_device`
+
+
+def _storage(wanted: torch.device, size: int, frame_shape: tuple[int, ...]) -> torch.device:
+    """MPS reads zeros past 2**31 elements (PyTorch's issue 188756). It shares host memory."""
+    too_long = wanted.type == "mps" and (size + 1) * math.prod(frame_shape) >= 2**31
+    return torch.device("cpu") if too_long else wanted
 
 
 def _compress(table: Tensor) -> list[Tensor]:

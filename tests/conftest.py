@@ -11,6 +11,7 @@ import torch
 os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true",
     WANDB_X_DISABLE_META="true", WANDB_X_DISABLE_MACHINE_INFO="true", SDL_AUDIODRIVER="dummy",
+    ORT_DISABLE_TELEMETRY="1",
 )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from common.flags import apply_preset
 from common.replay import Batch
 from common.run import scripts_by_actions
 from common.spaces import Spec
-from tools.scripts import ALGOS, import_script
+from tools.scripts import ALGOS, import_ours, import_script
 
 import pytest
 import torch
@@ -69,7 +69,9 @@ def random_batch(spec, size=5):
 
 def flags_of(script, **flags):
     """Those of `flags` that the script has."""
-    return {name: value for name, value in flags.items() if hasattr(script.Args, name)}
+    return {
+        name: value for name, value in flags.items() if name in script.Args.__dataclass_fields__
+    }
 
 
 def needs_box(script):
@@ -106,6 +108,16 @@ def metric(name, folder="run"):
     with (Path(folder) / "metrics.csv").open() as file:
         rows = [row for row in csv.DictReader(file) if row["name"] == name]
     return [(int(row["step"]), float(row["value"])) for row in rows]
+
+
+def onnx_actions(run, obs):
+    """What ONNX Runtime makes of the run's export. A test has one such run."""
+    import onnxruntime
+
+    if not Path("policy.onnx").exists():
+        import_ours("tools.export").main([str(run), "--onnx=policy.onnx"])
+    session = onnxruntime.InferenceSession("policy.onnx", providers=["CPUExecutionProvider"])
+    return torch.from_numpy(session.run(["action"], {"obs": obs.numpy()})[0])
 
 
 def start(*command, **env):

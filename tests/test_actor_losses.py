@@ -133,7 +133,10 @@ def test_clipping_stops_only_the_gains(script):
 def test_the_loss_adds_the_critics_error_and_subtracts_entropy(script):
     rollout, agent, args, _ = play(script, vf_coef=0.25, ent_coef=0.1)
     assert not rollout.returns.requires_grad, "Likely mistake: the critic's target has a gradient"
-    agent.policy, agent.values = lambda _: Categorical(torch.ones(16, 3)), lambda *_: torch.ones(16)
+    agent.policy, agent.values = (
+        lambda *_: Categorical(torch.ones(16, 3)),
+        lambda *_: torch.ones(16),
+    )
     batch = rollout._replace(advantages=torch.zeros(16), returns=tensor([3.0, 1] * 8))
     clip = [tensor(0.2)] * (args.algo == "ppo")
     loss, _ = script.compute_loss(agent, batch, *clip, args)

@@ -141,8 +141,10 @@ def test_the_loss_traces_as_one_graph_and_act_exports(script, pixels):
         losses.append(function(*inputs)[0])
     close(losses[1], losses[0], "tracing changes the loss")
     obs = random_obs(spec)
-    exported = torch.export.export(agent.eval(), (obs,)).module()
-    close(exported(obs), agent.act(obs), "forward is not act")
+    any_batch = ({0: torch.export.Dim("batch")},)
+    exported = torch.export.export(agent.eval(), (obs,), dynamic_shapes=any_batch).module()
+    for rows in (obs[:1], obs[:3]):
+        close(exported(rows), agent.act(rows), "forward is not act")
 
 
 @scripts(*ALL)

@@ -135,7 +135,8 @@ def test_two_hosts_stop_together_survive_a_kill_and_resume(hosts):
     os.kill(worker, signal.SIGKILL)
     assert "lost contact with another process" in finish(nodes[0], 1)
     finish(nodes[1], 1)
-    assert checkpoint()["step"] == step
+    assert checkpoint()["step"] > step and len(checkpoint()["processes"]) == 2
+    step = checkpoint()["step"]
 
     for node in launch("--resume=run", f"--total-timesteps={step + 64}"):
         finish(node)

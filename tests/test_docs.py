@@ -8,6 +8,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from common.command_line import parse_args, parse_options
+from common.envs import atari_protocol
+from common.limits import LIMITS
 from common.run import _setup
 from tools import bench, sweep, sync
 from tools.scripts import import_ours, import_script
@@ -28,7 +30,8 @@ def shorten(validate):
         if not args.resume:
             vars(args).update(brief(args.algo), total_timesteps=96, num_envs=2, eval_episodes=1)
             vars(args).update({"num_minibatches": 2} if "num_minibatches" in vars(args) else {})
-            if _setup.atari_protocol(args.env_id, {}):
+            args.eval_every = min(args.eval_every, 32) if args.on_evaluation else args.eval_every
+            if atari_protocol(args.env_id, {}):
                 args.env_kwargs = {"max_num_frames_per_episode": 200}
         args.total_timesteps = min(args.total_timesteps, 192)
 
@@ -89,6 +92,7 @@ def test_a_pages_commands_and_programs_run(page, monkeypatch):
                 run_command(line)
         elif name := re.match(r"# (\w+\.py)\n", block):
             Path(name[1]).write_text(block)
+            monkeypatch.syspath_prepend(Path.cwd())
         else:
             exec(block.replace("from plainrl.", "from "), {})
 
@@ -118,6 +122,13 @@ def test_links_and_pictures_lead_somewhere_and_reach_every_page():
 def test_a_scripts_page_names_functions_that_it_has(algo):
     names = re.findall(r"(?m)^\| `([\w.]+)` \|", (ROOT / f"docs/algorithms/{algo}.md").read_text())
     assert names and set(names) <= sync.Script(algo).spans.keys()
+
+
+def test_the_docs_state_every_limit():
+    section = (ROOT / "docs/flags.md").read_text().split("## Limits")[1]
+    rows = re.findall(r"(?m)^\| (`.*) \| ([\d,]+) \|", section)
+    stated = {flag: most for flags, most in rows for flag in re.findall(r"`--([\w-]+)`", flags)}
+    assert stated == {name.replace("_", "-"): f"{most:,}" for name, most in LIMITS.items()}
 
 
 def test_the_names_that_the_docs_give_for_common_exist():

@@ -152,5 +152,5 @@ def test_a_discrete_spaces_start_is_respected(script):
 
 
 def test_actions_that_no_script_serves_are_refused():
-    with pytest.raises(UserError, match="no script serves MultiBinary"):
-        Envs("toy_envs:Random-v0", env_kwargs={"actions": "binary"})
+    with pytest.raises(UserError, match="no script serves Tuple"):
+        Envs("toy_envs:Random-v0", env_kwargs={"actions": "tuple"})

@@ -92,6 +92,8 @@ def refusal(command, monkeypatch, capsys):
         ("fork dqn random.py", "would hide the module"),
         ("fork dqn torch.py", "would hide the module"),
         ("sac", "unknown command"),
+        ("play nowhere --bogus 3", "unknown argument --bogus"),
+        ("play nowhere --env-kwargs n=9", "--env-kwargs must be a JSON object"),
         ("play nowhere", "there is no nowhere"),
         ("play nowhere --video a.avi", ".mp4"),
         ("plot nowhere", "no run"),
@@ -173,7 +175,7 @@ def test_a_signal_that_arrives_while_the_processes_confer_is_not_lost(monkeypatc
             signal.raise_signal(signals.pop())
         return list(values)
 
-    monkeypatch.setattr("common.run._run.largest_over_processes", confer)
+    monkeypatch.setattr("common.run._stop.largest_over_processes", confer)
     with pytest.raises(SystemExit, match="143"):
         train(dqn)
     assert checkpoint()["step"] == 4

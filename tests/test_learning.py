@@ -126,3 +126,26 @@ def test_the_policy_finds_the_best_action_in_asymmetric_bounds(script):
         }
     train(script, env_id="toy_envs:Aim-v0", **flags)
     close(script.load("run").act(STATE), [[7, 0]], "a sign, or the actions' scale", 0.5)
+
+
+@scripts(*POLICY)
+def test_the_default_policy_is_not_pinned_to_a_corner_of_its_bounds(script):
+    flags = {"total_timesteps": 100_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
+    assert script.train(script.Args(env_id="toy_envs:Corner-v0", **flags))["eval_return"] > 0.9
+
+
+@scripts("ddpg")
+def test_the_default_actor_is_not_pinned_to_a_corner_of_its_bounds(script):
+    flags = {"total_timesteps": 12_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
+    assert script.train(script.Args(env_id="toy_envs:Corner-v0", **flags))["eval_return"] > 0.9
+
+
+@scripts("dqn", *DISTRIBUTIONAL)
+def test_the_defaults_learn_a_lotterys_mean_and_chance(script):
+    flags = {"env_id": "toy_envs:Bandit-v0", "env_kwargs": {"arms": [[30.0, 0, 0, 0, 0]]}}
+    script.train(script.Args(**flags, total_timesteps=20_000, run_dir="run", device="cpu"))
+    agent = script.load("run")
+    close(agent.q_values(STATE), [[6]], "κ is so wide that quantiles become expectiles", 1)
+    if hasattr(agent, "distribution"):
+        returns, probabilities = agent.distribution(STATE)
+        close(probabilities[returns > 15].sum(), 0.2, "too few quantiles", 0.05)

@@ -2,6 +2,7 @@ from contextlib import closing
 from pathlib import Path
 
 from algos import dqn, fqf
+from common.envs import Envs
 from common.errors import UserError
 from common.spaces import prepare_obs
 from tools import play
@@ -50,8 +51,7 @@ def test_an_atari_mp4_has_a_frame_for_each_step(capsys):
 
 
 def test_the_colour_twin_stays_in_step_with_sticky_actions():
-    with closing(play.Watched("ALE/Breakout-v5", {})) as envs:
-        envs.connect(None, type("Screen", (), {"show": lambda *_: None})(), None)
+    with closing(Envs("ALE/Breakout-v5", render=True)) as envs:
         envs.reset(seed=0)
         for _ in range(250):
             step = envs.step(torch.randint(4, (1,)))
@@ -89,6 +89,12 @@ def test_a_window_shows_the_game(monkeypatch):
     )
     play.main([str(RELEASE / "dqn-vectors"), "--seconds=0.2"])
     assert shown == [(420 + panel.WIDTH, 420)] * 3
+
+
+def test_play_takes_other_env_kwargs(capsys):
+    train(dqn, env_id="toy_envs:Counter-v0")
+    play.main(["run", "--env-kwargs", '{"length": 9}'])
+    assert "mean 9.00" in capsys.readouterr().out
 
 
 def test_envs_that_cannot_be_shown_or_played_are_refused():

@@ -77,7 +77,7 @@ def test_the_curves_set_the_axis_however_wide_their_band():
     runs, options = groups()["CartPole-v1"], plot.Options(["runs"])
     for run, level in zip(runs["dqn"], (0, 10), strict=True):
         run.metrics[options.metric][:, 2] = level  # the band is 5 ± 64
-    plot.draw_env(axes := Figure().add_subplot(), runs, {"dqn": "red"}, options)
+    plot.draw_env(axes := Figure().add_subplot(), runs, {"dqn": ("red", "")}, options)
     assert axes.get_ylim() == pytest.approx((0, 10), abs=1)
 
 
@@ -94,6 +94,28 @@ def test_seeds_that_all_score_alike_have_no_noise():
         fake_run([500], seed), fake_run([500], seed, per=True), fake_run([9], seed, gamma=0.5)
     tied, behind = tables.comparisons(groups())
     assert tied.endswith("within noise") and behind.endswith("more than noise")
+
+
+def test_small_scores_keep_their_digits(capsys):
+    fake_run([0.02], 1), fake_run([0.011], 1, per=True)
+    plot.main(["runs"])
+    output = capsys.readouterr().out
+    assert "| 0.0200 |" in output and "| 0.0110 |" in output and "by 0.0090;" in output
+
+
+def test_many_groups_get_different_looks_and_a_legend_clear_of_the_curves(monkeypatch):
+    from matplotlib.figure import Figure
+
+    for index in range(24):
+        fake_run([1], gamma=index / 100)
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    drawn = []
+    plot.main(["runs"])
+    drawn[0].draw_without_rendering()
+    [axes] = drawn[0].axes
+    legend, curves = axes.get_legend().get_window_extent(), axes.get_window_extent()
+    assert 0 <= legend.y0 < legend.y1 < curves.y0 and curves.height > 200
+    assert len({(x.get_color(), x.get_marker()) for x in axes.get_legend().get_lines()}) == 24
 
 
 def test_atari_aggregates_are_human_normalised_and_redraw_within_each_game():

@@ -6,6 +6,7 @@ import json
 import shutil
 from pathlib import Path
 
+from common.flags import ADDED_FLAGS
 from tools import play, plot
 from tools.export import export
 from tools.scripts import import_script
@@ -27,6 +28,15 @@ def assert_same_losses(losses, name, pin="losses"):
     assert losses[:count] == pytest.approx(expected[:count], rel=2e-3, abs=2e-4)
 
 
+def without_zoom(watch):
+    def watch_as_released(torso, obs):
+        watch(torso, obs)
+        if torso.network == "mlp":
+            torso.zoom.zero_()
+
+    return watch_as_released
+
+
 def script_of(name):
     return import_script(name.split("-")[0])
 
@@ -43,9 +53,9 @@ def test_a_saved_agent_gives_the_outputs_that_it_gave(name):
 def test_a_saved_run_plays_and_goes_on_as_it_would_have(name):
     shutil.copytree(RELEASE / name, "run")
     rows, result = Path("run/metrics.csv").read_text(), Path("run/result.json").read_text()
-    scores = play.play(play.Options(Path("run")))
+    scores = play.play(play.Options(Path("run"), trust=True))
     assert scores == pytest.approx(json.loads(result)["eval_returns"], rel=1e-3)
-    losses = losses_of(script_of(name), {"resume": "run", "total_timesteps": 192})
+    losses = losses_of(script_of(name), {"resume": "run", "total_timesteps": 192, "trust": True})
     assert_same_losses(losses, name, "resumed losses")
     assert Path("run/metrics.csv").read_text().startswith(rows)
 
@@ -59,7 +69,9 @@ def test_saved_runs_plot(capsys):
 def test_a_seeded_run_with_the_releases_settings_gives_its_losses(name, monkeypatch):
     script, saved = script_of(name), torch.load(RELEASE / name / "best.pt")["args"]
     preset = script.PRESETS[saved["preset"]]
-    then = {flag: saved[flag] for flag in preset.keys() & saved.keys()}
+    then = {flag: value for flag, value in (ADDED_FLAGS | saved).items() if flag in preset}
+    if hasattr(script, "Torso"):  # a warm-up this short makes features look tiny, and zooms on them
+        monkeypatch.setattr(script.Torso, "watch", without_zoom(script.Torso.watch))
     monkeypatch.setitem(script.PRESETS, saved["preset"], preset | then)
     assert_same_losses(losses_of(script, flags_of(name)), name)
 

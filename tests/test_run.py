@@ -14,6 +14,7 @@ from unittest.mock import Mock
 
 from algos import c51, dqn, fqf
 from common.command_line import parse_args
+from common.envs import Episode
 from common.flags import apply_preset, preset_table
 from common.run import Run, _evaluator, _folder, _meter
 from tools.scripts import import_script
@@ -55,8 +56,11 @@ def test_help_explains_each_flag_and_shows_the_presets(script, capsys):
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
     values = ", ".join(f"{name}: {preset['gamma']}" for name, preset in script.PRESETS.items())
     assert f"γ, the discount ({values})" in text
-    for field in dataclasses.fields(script.Args):  # each has words, before its default
-        flag = field.name.replace("_", "-")
+    for name in {field.name for field in dataclasses.fields(script.Args)} - {
+        "origin",
+        "on_evaluation",
+    }:
+        flag = name.replace("_", "-")  # each has words, before its default
         assert re.search(rf" --{flag}(, --no-{flag}| \S+) [^(]", text), flag
     groups = re.findall(r"(\w+) options\W*--([\w-]+)", text)
     first = next(name for name in script.Args.__annotations__).replace("_", "-")
@@ -192,12 +196,11 @@ def test_a_score_stops_the_run_only_if_it_is_reached():
 def test_one_episode_decides_on_an_early_evaluation(monkeypatch, goal, scores, sizes, logged):
     calls = []
 
-    def scripted(act, envs, *, episodes, seed, epsilon):
+    def scripted(act, envs, *, episodes, seed, **_):
         calls.append((episodes, seed))
-        assert envs.num_envs == episodes
-        return [scores[len(calls) - 1]] * episodes
+        return [Episode(scores[len(calls) - 1], 1, {}, "")] * episodes
 
-    monkeypatch.setattr(_evaluator, "evaluate", scripted)
+    monkeypatch.setattr(_evaluator, "play_episodes", scripted)
     flags = {"num_envs": 4, "total_timesteps": 96, "eval_every": 80, "eval_episodes": 3}
     result = train(dqn, stop_at_return=goal, **flags)
     assert [episodes for episodes, _ in calls] == sizes
@@ -217,7 +220,7 @@ def test_the_logged_speed_leaves_out_evaluations_and_saves(monkeypatch):
 
     monkeypatch.setattr(_meter, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(Run, "record", taking(4, Run.record))
-    monkeypatch.setattr(_evaluator, "evaluate", taking(1000, _evaluator.evaluate))
+    monkeypatch.setattr(_evaluator, "play_episodes", taking(1000, _evaluator.play_episodes))
     monkeypatch.setattr(_folder.Folder, "_write", taking(1000, _folder.Folder._write))
     train(dqn, num_envs=4, eval_every=64, stop_at_return=1e9)
     assert {round(speed, 3) for _, speed in metric("charts/SPS")} == {1}
@@ -317,6 +320,8 @@ def test_track_sends_the_metrics_to_wandb():
     python(ROOT / "algos/dqn.py", "--track", "--run-dir=run", *words(brief("dqn")))
     record = next(Path("run/wandb").glob("offline-run-*/*.wandb")).read_bytes()
     assert b"eval/episodic_return" in record and b"global_step" in record
+    assert b"preset control" not in record  # the console
+    assert not list(Path("run/wandb").glob("offline-run-*/files/*"))  # packages, code and machine
 
 
 def test_progress_shows_after_the_first_thousand_steps(capsys):

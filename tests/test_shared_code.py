@@ -15,8 +15,8 @@ SOURCE = sorted(
     path for top in ("algos", "common", "tools") for path in ROOT.glob(f"{top}/**/*.py")
 )
 LAYERS = [  # each may import from those before it
-    *("errors", "spaces", "device", "distributed", "envs", "replay"),
-    *("flags", "checkpoints", "command_line", "run"),
+    *("text", "errors", "limits", "randomness", "video", "spaces", "device", "distributed"),
+    *("envs", "replay", "flags", "checkpoints", "metrics", "trust", "command_line", "run"),
 ]
 
 

@@ -97,7 +97,7 @@ def repository():
         shutil.copytree(
             ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
         )
-    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "hatch_build.py", "plainrl.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
@@ -128,7 +128,9 @@ def test_an_install_gives_the_command_and_one_package(way):
         Path("common.py").write_text("mine = True")
         program = "import common; from plainrl.algos import fqf; from plainrl.tools import export; "
         program += "from plainrl.tools.results import tables; "
-        program += "fqf.load('run'); assert common.mine; print(export.export('fqf'))"
+        program += (
+            "import plainrl; plainrl.load('run'); assert common.mine; print(export.export('fqf'))"
+        )
         program += "; assert tables.human_normalised('pong', 14.6) == 1"
         exported = finish(start("env/bin/python", "-X", "utf8", "-c", program))
         assert exported.split('"""', 1)[1].strip() == export("fqf").split('"""', 1)[1].strip()

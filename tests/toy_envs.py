@@ -90,6 +90,16 @@ class Aim(gym.Env):
         return one_hot(0, 2), -float(np.square((action - [7, 0]) / [5, 2]).sum()), True, False, {}
 
 
+class Corner(Aim):
+    """One step, whose best action lies near a corner of its bounds, and pays 1."""
+
+    action_space = Box(np.float32([10, -8]), np.float32([12, 0]))
+
+    def step(self, action):
+        reward = 1 - (action[0] - 10.5) ** 2 - ((action[1] + 2) / 4) ** 2
+        return one_hot(0, 2), float(reward), True, False, {}
+
+
 class Random(gym.Env):
     """Five-step episodes of random observations from the space that `kind` names."""
 
@@ -106,6 +116,7 @@ class Random(gym.Env):
             "box": Box(-1, 1, (2, 1)),
             "unbounded": Box(-np.inf, np.inf, (2,)),
             "binary": MultiBinary(2),
+            "tuple": Tuple([Discrete(2), Box(-1, 1, (1,))]),
         }[actions]
 
     def reset(self, *, seed=None, options=None):
@@ -119,5 +130,5 @@ class Random(gym.Env):
         return self.observation_space.sample(), self.np_random.random(), self.steps == 5, False, {}
 
 
-for env in (Counter, Chain, Bandit, Aim, Random):
+for env in (Counter, Chain, Bandit, Aim, Corner, Random):
     gym.register(f"{env.__name__}-v0", env)

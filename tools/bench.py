@@ -21,7 +21,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from common.command_line import parse_options
-from common.device import core_count, hardware_name, has_bfloat16, pick_device
+from common.device import core_count, hardware_name, has_bfloat16, pick_device, tuned_process
 from common.errors import UserError, missing_extra, plain_errors
 from tools.benchmark.cases import ALL_CASES, CASES, LONG_CASES, OTHER_CASES
 from tools.benchmark.replay import time_replay
@@ -77,7 +77,8 @@ def main(argv: list[str]) -> None:
         with ExitStack() as stack:
             Bench(options, stack).long(name)
     if "replay" in options.cases:
-        time_replay(device, rounds=50 * options.turns)
+        with tuned_process(device, 1):
+            time_replay(device, rounds=50 * options.turns)
 
 
 if __name__ == "__main__":

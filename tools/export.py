@@ -1,8 +1,9 @@
-"""Print one Python file that holds a script and all that it needs of common/.
+"""Print one Python file that holds a script and what it needs of common/, or write a run as ONNX.
 
     python tools/export.py fqf > my_fqf.py
+    python tools/export.py RUN --onnx policy.onnx
 
-The file lists its dependencies in a PEP 723 header, and runs without plainrl.
+The Python file lists its dependencies in a PEP 723 header, and runs without plainrl.
 """
 
 import ast
@@ -15,7 +16,8 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from common.command_line import parse_options
 from common.errors import UserError, plain_errors
-from tools.scripts import ROOT, script_path
+from tools.deployment.onnx import write_onnx
+from tools.scripts import ROOT, load_run, script_path
 from tools.scripts.package import project
 from tools.scripts.source import Piece, Source, module_of, read_source, renamed
 
@@ -24,7 +26,9 @@ import tyro
 
 @dataclass
 class Options:
-    algo: tyro.conf.Positional[str]  # a script's name, or the path of your own copy
+    algo: tyro.conf.Positional[str]  # a script's name, the path of your own copy, or a run
+    onnx: Path | None = None  # write the run's policy to this file
+    script: str | None = None  # the .py file that trained the run, if it is your own copy
 
 
 def import_lines(sources: list[Source], used: set[str], *, standard: bool) -> str:
@@ -104,7 +108,14 @@ def export(algo: str) -> str:
 
 
 def main(argv: list[str]) -> None:
-    sys.stdout.buffer.write(export(parse_options(Options, argv, __doc__).algo).encode())
+    options = parse_options(Options, argv, __doc__)
+    if options.onnx:
+        write_onnx(load_run(Path(options.algo), options.script), options.onnx)
+        print(f"Wrote {options.onnx}", file=sys.stderr)
+    elif options.script or Path(options.algo, "config.json").exists():
+        raise UserError("a run is exported as ONNX: add --onnx FILE")
+    else:
+        sys.stdout.buffer.write(export(options.algo).encode())
 
 
 if __name__ == "__main__":

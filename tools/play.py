@@ -6,7 +6,6 @@
 Beside the game, value agents show each action's Q-value or return distribution.
 """
 
-import importlib.util
 import os
 import sys
 from contextlib import ExitStack, closing
@@ -17,14 +16,18 @@ from typing import Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.checkpoints import read_checkpoint, read_config
+from common.checkpoints import read_checkpoint
 from common.command_line import parse_options
-from common.envs import MAX_EVAL_ENVS, Envs, evaluate
-from common.errors import UserError, missing_extra, plain_errors
-from common.run import describe_protocol
-from common.spaces import Spec
-from tools.display.watched import SeenEnough, Watched
-from tools.scripts import ALGOS, import_script
+from common.envs import atari_protocol, play_episodes
+from common.errors import UserError, plain_errors
+from common.run import cut_warning, eval_env_count, open_envs
+from common.spaces import Reading, Spec
+from common.text import printable, say, show_number
+from common.trust import check_received, is_own
+from common.video import Video, require_video
+from tools.display.viewer import SeenEnough, Viewer
+from tools.display.window import Window
+from tools.scripts import load_run
 
 import numpy as np
 import torch
@@ -44,11 +47,15 @@ class Options:
     env_id: str | None = None  # another env with the same spaces, such as ALE/Pong-v5
     env_kwargs: dict[str, Any] | None = None  # JSON; by default the run's
     script: str | None = None  # the .py file that trained the run, if it is your own copy
+    wrappers: list[str] | None = None  # by default the run's
+    eval_max_steps: int | None = None  # cut episodes here; by default where the run did
+    trust: bool = False  # let a run that wasn't made here name the env's code to import
 
 
 def check(options: Options) -> None:
     for flag, value, low, high in [
         ("--episodes", options.episodes, 1, np.inf),
+        ("--eval-max-steps", options.eval_max_steps, 1, np.inf),
         ("--seed", options.seed, 0, np.inf),
         ("--epsilon", options.epsilon, 0, 1),
         ("--seconds", options.seconds, 0.01, np.inf),
@@ -61,32 +68,15 @@ def check(options: Options) -> None:
         raise UserError("--best picks a file in a run's folder: give the folder")
 
 
-def load(path: Path, algo: str, script: str | None) -> Any:
-    folder = path if path.is_dir() else path.parent
-    made_by = read_config(folder)["script"] if (folder / "config.json").exists() else algo
-    if script is None and made_by not in ALGOS:
-        raise UserError(f"this run was made by {made_by}.py: give that file with --script")
-    module = import_script(script or made_by)
-    if not hasattr(module, "load"):
-        raise UserError(f"{script} has no load(path): give a copy of one of the scripts")
-    try:
-        return module.load(path)
-    except Exception as error:
-        if type(error).__name__ == "UserError":  # an exported file has a class of its own
-            raise UserError(str(error)) from None
-        raise
-
-
 def wants_pictures(options: Options) -> bool:
-    has_extra = all(map(importlib.util.find_spec, ("PIL", "imageio_ffmpeg", "pygame")))
     display = any(
         os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
     )
     if not options.video and options.window and not display and sys.platform == "linux":
         print("There is no display, so this only evaluates. --video records.", file=sys.stderr)
         options.window = False
-    if (watching := bool(options.video or options.window)) and not has_extra:
-        raise missing_extra("watching", "video", "pillow imageio-ffmpeg pygame-ce")
+    if watching := bool(options.video or options.window):
+        require_video("watching")
     if options.video:  # or pygame, which draws many envs, would look for a display
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     if options.seconds is not None and not watching:
@@ -94,50 +84,64 @@ def wants_pictures(options: Options) -> bool:
     return watching
 
 
+def env_flags(options: Options, saved: dict[str, Any]) -> dict[str, Any]:
+    """The run's flags under those typed here. Another's run names no code unless trusted."""
+    names = ("env_id", "env_kwargs", "wrappers", "eval_max_steps")
+    typed = {name: value for name in names if (value := getattr(options, name)) is not None}
+    folder = options.run if options.run.is_dir() else options.run.parent
+    if not (options.trust or is_own(folder, saved)):
+        check_received(options.run, saved, typed)
+    return saved | typed
+
+
 def play(options: Options) -> list[float]:
     """The episodes' scores, or none if --seconds cut them short."""
     check(options)
     path = options.run / "best.pt" if options.best else options.run
     saved = read_checkpoint(path)
-    args, spec, step = saved["args"], Spec(**saved["spec"]), saved["step"]
-    agent = load(path, saved.pop("algo"), options.script)
-    watching = wants_pictures(options)
-    env_id = options.env_id or args["env_id"]
-    env_kwargs = args["env_kwargs"] if options.env_kwargs is None else options.env_kwargs
-    seed = args["seed"] if options.seed is None else options.seed
-    epsilon = args.get("eval_epsilon", 0.0) if options.epsilon is None else options.epsilon
-    episodes = options.episodes or (1 if watching else args["eval_episodes"])
-    if epsilon and not spec.discrete:
-        raise UserError("--epsilon has no effect on Box actions: leave it out")
+    flags, spec = env_flags(options, saved["args"]), Spec(**saved["spec"])
+    agent, watching = load_run(path, options.script), wants_pictures(options)
+    env_id, seed = flags["env_id"], flags["seed"] if options.seed is None else options.seed
+    epsilon = flags.get("eval_epsilon", 0.0) if options.epsilon is None else options.epsilon
+    episodes = options.episodes or (1 if watching else flags["eval_episodes"])
+    if epsilon and (not spec.discrete or spec.branches or spec.mask_size):
+        raise UserError("--epsilon is for plain Discrete actions: leave it out")
+    atari = atari_protocol(env_id, flags["env_kwargs"]) is not None
+    count = 1 if watching else eval_env_count(episodes, flags["num_envs"], atari=atari)
     torch.set_num_threads(1)
 
     with ExitStack() as stack:
-        envs = (
-            Watched(env_id, env_kwargs)
-            if watching
-            else Envs(env_id, num_envs=min(episodes, MAX_EVAL_ENVS), env_kwargs=env_kwargs)
-        )
+        envs = open_envs(flags, count, reading=Reading.of(spec), render=watching)
         stack.callback(envs.close)
         if envs.spec != spec:
-            raise UserError(f"{env_id}'s spaces differ from the agent's: play {args['env_id']}")
-        if isinstance(envs, Watched):
-            from tools.display.screens import Video, Window
-
-            screen = Video(options.video, envs.rate) if options.video else Window(env_id, envs.rate)
-            envs.connect(agent, stack.enter_context(closing(screen)), options.seconds)
-        print(f"{args['exp_name']} at step {step:,} on {env_id}: seed {seed}, epsilon {epsilon}")
-        print(describe_protocol(envs.protocol) if envs.protocol else f"env kwargs: {env_kwargs}")
+            trained_on = saved["args"]["env_id"]
+            raise UserError(f"{env_id}'s spaces differ from the agent's: play {trained_on}")
+        act = agent.act
+        if watching:
+            rate = min(50, envs.backend.facts.frame_rate)  # a GIF can go no faster
+            screen = Video(options.video, rate) if options.video else Window(env_id, rate)
+            frames = np.inf if options.seconds is None else options.seconds * rate
+            act = Viewer(agent, envs, stack.enter_context(closing(screen)), frames).act
+        title = f"{flags['exp_name']} at step {saved['step']:,} on {env_id}"
+        notes = envs.backend.facts.notes if atari else [f"env kwargs: {flags['env_kwargs']}"]
+        print(*map(printable, [f"{title}: seed {seed}, epsilon {epsilon}", *notes]), sep="\n")
         try:
-            return evaluate(agent.act, envs, episodes=episodes, seed=seed, epsilon=epsilon)
+            limit = flags.get("eval_max_steps")
+            played = play_episodes(
+                act, envs, episodes=episodes, seed=seed, epsilon=epsilon, max_steps=limit
+            )
         except SeenEnough:
             return []
+    for warning in {cut_warning(episode) for episode in played if episode.cut == "steps"}:
+        say(f"warning: {warning}")
+    return [episode.score for episode in played]
 
 
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
     if scores := play(options):
         print("scores:", *(f"{score:g}" for score in scores))
-        print(f"mean {fmean(scores):.2f} over {len(scores)} episode(s)")
+        print(f"mean {show_number(fmean(scores), 2)} over {len(scores)} episode(s)")
     if options.video:
         print(f"Wrote {options.video}", file=sys.stderr)
 

@@ -22,6 +22,8 @@ import numpy as np
 import tyro
 
 POINTS = 60  # along each curve
+INSIDE = 6  # the most groups whose legend fits over the curves
+MARKERS = ("", *"s^DvxP*<>")  # a new one each time that the colours run out
 
 
 @dataclass
@@ -65,16 +67,17 @@ def band(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return present.mean(axis=0).filled(np.nan), margin.filled(np.nan)
 
 
-def draw_env(axes: Any, by_label: dict[str, list[Record]], colours: Any, options: Options) -> None:
+def draw_env(axes: Any, by_label: dict[str, list[Record]], looks: Any, options: Options) -> None:
     handles, labels, bands = [], [], []
     for label, runs in by_label.items():
         if not any(options.metric in run.metrics for run in runs):
             continue
         grid, lines = curves(runs, options.metric, options.x)
-        (mean, margin), colour = band(lines), colours[label]
+        (mean, margin), (colour, marker) = band(lines), looks[label]
         whole = np.where(np.isnan(lines).any(0), np.nan, mean)
         axes.plot(grid, mean, color=colour, linestyle=":")  # seen only where some runs have ended
-        handles += axes.plot(grid, whole, color=colour, marker="o" if grid[0] == grid[-1] else "")
+        marker = marker or ("o" if grid[0] == grid[-1] else "")
+        handles += axes.plot(grid, whole, color=colour, marker=marker, markevery=6, markersize=4)
         bands.append((grid, mean - margin, mean + margin, colour))
         axes.plot(grid, lines.T, color=colour, alpha=0.25, linewidth=0.5)
         seeds = f"{len(lines)} seed{'' if len(lines) == 1 else 's'}"
@@ -83,7 +86,8 @@ def draw_env(axes: Any, by_label: dict[str, list[Record]], colours: Any, options
     for grid, low, high, colour in bands:
         axes.fill_between(grid, low, high, color=colour, alpha=0.15, linewidth=0)
     if handles:
-        axes.legend(handles, labels, fontsize="small", frameon=False)
+        below = {"loc": "upper left", "bbox_to_anchor": (0, -0.18)} if len(handles) > INSIDE else {}
+        axes.legend(handles, labels, fontsize="small", frameon=False, **below)
 
 
 def draw(groups: Groups, options: Options) -> None:
@@ -92,15 +96,17 @@ def draw(groups: Groups, options: Options) -> None:
     from matplotlib.ticker import EngFormatter
 
     labels = list(dict.fromkeys(label for by_label in groups.values() for label in by_label))
-    palette = matplotlib.colormaps["tab10" if len(labels) <= 10 else "tab20"]
-    colours = {label: palette(index % palette.N) for index, label in enumerate(labels)}
+    palette = matplotlib.colormaps["tab10"]
+    looks = {label: (palette(i % 10), MARKERS[i // 10 % 10]) for i, label in enumerate(labels)}
+    legends = [by_label for by_label in groups.values() if len(by_label) > INSIDE]
+    lines = max((sum(1 + (len(label) + 12) // 70 for label in each) for each in legends), default=0)
     columns = min(len(groups), 2 if len(groups) <= 4 else 4)
     rows = math.ceil(len(groups) / columns)
     with matplotlib.rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(6.4 * columns, 3.8 * rows), layout="constrained")
+        figure = Figure(figsize=(6.4 * columns, (3.8 + 0.2 * lines) * rows), layout="constrained")
         for index, (env, by_label) in enumerate(groups.items(), 1):
             axes = figure.add_subplot(rows, columns, index)
-            draw_env(axes, by_label, colours, options)
+            draw_env(axes, by_label, looks, options)
             axes.set(title=env, ylabel=options.metric.removeprefix("charts/"))
             axes.set_xlabel("steps" if options.x == "steps" else "minutes")
             if options.x == "steps":

@@ -25,8 +25,11 @@ from common.command_line import parse_options
 from common.device import core_count
 from common.errors import RunError, UserError, plain_errors
 from common.run import safe_name
+from common.text import say
 from tools import plot
 from tools.scripts import ALGOS, script_path
+
+import torch
 
 SET_BY_SWEEP = {"--seed": "--seeds", "--env-id": "--env-ids", "--run-dir": "--out"}
 
@@ -38,7 +41,7 @@ class Options:
     seeds: list[int] = field(default_factory=lambda: [1, 2, 3])
     vary: list[str] = field(default_factory=list)  # FLAG=VALUE,VALUE; a switch is true or false
     out: Path = Path("runs/sweep")  # holds the runs, their logs, the picture and the table
-    jobs: int | None = None  # runs at a time; by default one for each core
+    jobs: int | None = None  # runs at a time; by default as many as the cores or the GPUs take
     dry_run: bool = False  # print the commands that are left to run, one a line
 
 
@@ -54,6 +57,11 @@ class Job(NamedTuple):
     @property
     def finished(self) -> bool:
         return (self.folder / "result.json").exists()
+
+    def flag(self, name: str, default: str) -> str:
+        """The last value that the run is given for a flag."""
+        words = [part for word in self.flags for part in word.split("=", 1)]
+        return [default, *(after for word, after in itertools.pairwise(words) if word == name)][-1]
 
     def command(self) -> list[str]:
         where = "--resume" if (self.folder / "checkpoint.pt").exists() else "--run-dir"
@@ -104,30 +112,69 @@ def make_jobs(options: Options, shared: list[str]) -> list[Job]:
     return list(jobs.values())
 
 
-def launch(job: Job, core: int | None) -> subprocess.Popen[bytes]:
+class Slot(NamedTuple):
+    """A place for one run at a time."""
+
+    cores: set[int]  # to pin it to, if any
+    env: dict[str, str]
+
+
+def make_slots(jobs: list[Job], count: int | None) -> list[Slot]:
+    """As many as the cores hold at the runs' --threads, but one to a GPU if the runs use GPUs."""
+    asked = [job.flag("--threads", "1") for job in jobs]
+    threads = max([1, *(int(text) for text in asked if text.isdecimal())])
+    devices = {job.flag("--device", "auto") for job in jobs} - {"cpu"}
+    fitting, gpus = max(1, core_count() // threads), []
+    if devices and torch.cuda.is_available():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
+        gpus = gpus if devices <= {"auto", "cuda"} else []  # a run that names its GPU keeps it
+        fitting = min(fitting, len(gpus) or 1)
+    elif devices and torch.backends.mps.is_available():
+        fitting = 1
+    count = count or fitting
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    pinned = count * threads == len(cores) and all(
+        x.flag("--env-workers", "0") == "0" for x in jobs
+    )
+    return [
+        Slot(
+            set(cores[slot * threads :][:threads] if pinned else []),
+            {"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {},
+        )
+        for slot in range(count)
+    ]
+
+
+def launch(job: Job, slot: Slot) -> subprocess.Popen[bytes]:
     if job.folder.exists() and not (job.folder / "checkpoint.pt").exists():
         aside = job.folder.parent / "no-checkpoint"  # it can't go on, so it starts again
         aside.mkdir(exist_ok=True)
         job.folder.rename(aside / f"{job.folder.name}__{time.time_ns()}")
     with job.log.open("ab") as log:
-        process = subprocess.Popen(job.command(), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-    if core is not None:
+        process = subprocess.Popen(
+            job.command(),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | slot.env,
+        )
+    if slot.cores:
         with suppress(OSError):
-            os.sched_setaffinity(process.pid, {core})
+            os.sched_setaffinity(process.pid, slot.cores)
     return process
 
 
-def run_jobs(jobs: list[Job], slots: int) -> list[Job]:
-    """Run them all, `slots` at a time. Returns those that failed."""
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+def run_jobs(jobs: list[Job], slots: list[Slot]) -> list[Job]:
+    """Run them all, one to a slot. Returns those that failed."""
     waiting, failed, done = jobs[::-1], [], 0
     running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
     try:
         while waiting or running:
-            for slot in range(slots):
+            for slot in range(len(slots)):
                 if slot not in running and waiting:
                     job = waiting.pop()
-                    running[slot] = job, launch(job, cores[slot] if slots == len(cores) else None)
+                    running[slot] = job, launch(job, slots[slot])
             time.sleep(0.1)
             for slot, (job, process) in list(running.items()):
                 if process.poll() is None:
@@ -138,7 +185,7 @@ def run_jobs(jobs: list[Job], slots: int) -> list[Job]:
                     failed.append(job)
                     last = ["", *job.log.read_text(errors="replace").strip().splitlines()][-1]
                     outcome = f"FAILED with status {process.returncode} ({last})"
-                print(f"[{done}/{len(jobs)}] {job.folder.name} {outcome}", file=sys.stderr)
+                say(f"[{done}/{len(jobs)}] {job.folder.name} {outcome}")
     finally:
         for _, process in running.values():
             if sys.platform != "win32":  # there it would kill a run that Ctrl-C has told to save
@@ -146,7 +193,7 @@ def run_jobs(jobs: list[Job], slots: int) -> list[Job]:
         for _, process in running.values():
             process.wait()
         if running:
-            print("Stopped. The same command goes on from here.", file=sys.stderr)
+            say("Stopped. The same command goes on from here.")
     return failed
 
 
@@ -170,8 +217,10 @@ def main(argv: list[str]) -> None:
     except OSError as error:
         raise UserError(f"can't write to {options.out} ({error.strerror}): set --out") from None
     print(f"{len(left)} of {len(jobs)} runs to do, logged in {options.out}", file=sys.stderr)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    failed = run_jobs(left, options.jobs or core_count())
+    for number in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    failed = run_jobs(left, make_slots(left, options.jobs))
     if folders := [job.folder for job in jobs if job.finished]:
         plot.plot(
             plot.Options(folders, out=options.out / "plot.png", table=options.out / "table.md")

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from ..errors import UserError
 from ..spaces import Spec
-from ._backend import Outcome
+from ._backend import Facts, Outcome
 
 # The DQN papers' protocol, under the emulator's own names for its settings.
 _PROTOCOL: dict[str, Any] = {
@@ -75,8 +75,6 @@ def find_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] | N
 class Emulators:
     """Games that step on native threads between `send` and `recv`."""
 
-    has_time_limit = True
-
     def __init__(
         self, protocol: dict[str, Any], count: int, threads: int, lives_end: bool, render: bool
     ) -> None:
@@ -91,15 +89,16 @@ class Emulators:
             reward_clipping=False,
         )
         self._lives_end = lives_end
-        self.frame_rate: float = 60 / protocol["frameskip"]
-        self.action_names = [action.name.lower() for action in self._games.ale.get_action_set()]
-        self.spec = Spec(
-            obs_shape=self._games.single_observation_space.shape or (),
-            num_actions=len(self.action_names),
-            stack=protocol["stack_num"],
-        )
+        names = [action.name.lower() for action in self._games.ale.get_action_set()]
+        shape = self._games.single_observation_space.shape or ()
+        spec = Spec(obs_shape=shape, num_actions=len(names), stack=protocol["stack_num"])
+        notes = ["Atari protocol: " + ", ".join(f"{key}={x}" for key, x in protocol.items())]
+        self.facts = Facts(spec, True, 60 / protocol["frameskip"], names, notes)
         # The emulator can't render, but a twin in colour stays in step with it.
         self._twin = Emulators(protocol | _IN_COLOUR, 1, 1, False, False) if render else None
+
+    def check(self) -> None:
+        pass
 
     def reset(self, seeds: list[int]) -> np.ndarray:
         if self._twin:
@@ -126,6 +125,9 @@ class Emulators:
         self._lives = info["lives"]
         terminal = terminated | (info["life_lost"] & self._lives_end)
         return Outcome(obs, next_obs, score.clip(-1, 1), score, terminal, done, info)
+
+    def doubts(self) -> dict[str, str]:
+        return {}
 
     def render(self) -> np.ndarray:
         return self._picture[0, 0]

@@ -1,6 +1,8 @@
 """`Envs`: any backend's envs as tensors on a device, with each episode's score kept."""
 
-from contextlib import closing
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..device import core_count, to_device
-from ..errors import RunError
-from ..spaces import Spec, channels_last
-from ._backend import Backend
+from ..errors import RunError, UserError
+from ..spaces import Reading, channels_last
+from ._backend import Backend, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,30 +36,41 @@ class Envs:
 
     def __init__(
         self,
-        env_id: str,
+        env_id: str | Callable[..., Any],
         *,
         num_envs: int = 1,
         env_kwargs: dict[str, Any] | None = None,
         terminal_on_life_loss: bool = False,
         device: torch.device | str = "cpu",
         threads: int | None = None,
+        wrappers: Sequence[str] = (),
+        reading: Reading | None = None,
+        workers: int = 0,
         render: bool = False,  # lets `backend.render()` picture the first env
     ) -> None:
         self.num_envs, self.device = num_envs, torch.device(device)
-        self.protocol = atari_protocol(env_id, env_kwargs or {})  # None unless it is Atari
+        recipe = Recipe(env_id, env_kwargs or {}, wrappers, reading or Reading())
+        self.protocol = atari_protocol(env_id, recipe.env_kwargs)  # None unless it is Atari
         self.backend: Backend
         if self.protocol:
             from ._atari import Emulators
 
+            if wrappers or workers:
+                raise UserError("Atari's emulator takes no wrappers or workers: leave them out")
             threads = threads or core_count()
             self.backend = Emulators(
                 self.protocol, num_envs, threads, terminal_on_life_loss, render
             )
+        elif workers:
+            from ._workers import Workers
+
+            self.backend = Workers(recipe, num_envs, workers, render)
         else:
             from ._gymnasium import GymEnvs
 
-            self.backend = GymEnvs(env_id, env_kwargs or {}, num_envs, render)
-        self.spec = self.backend.spec
+            self.backend = GymEnvs(recipe, num_envs, render)
+        self.spec = self.backend.facts.spec
+        self.waited = 0.0  # seconds spent in `recv`
         self._next_call = "reset"
 
     def reset(self, *, seed: int | tuple[int, ...]) -> Tensor:
@@ -68,7 +81,7 @@ class Envs:
         """Start new episodes, with exactly these seeds."""
         if self._next_call == "recv":
             self.backend.recv()
-        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        self.returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         self._next_call = "send"
         return self._tensor(self.backend.reset(seeds))
 
@@ -78,7 +91,11 @@ class Envs:
         # The emulator hangs for good on a bad action or a call out of turn.
         if chosen.shape != (self.num_envs, *spec.action_shape):
             raise ValueError(f"expected one action for each env, not shape {chosen.shape}")
-        if spec.discrete:
+        if spec.branches:
+            places = chosen.reshape(self.num_envs, -1) - spec.action_low
+            if not ((places >= 0) & (places < spec.branches)).all():
+                raise ValueError(f"actions {chosen} are not all in the env's action space")
+        elif spec.discrete:
             legal = range(spec.first_action, spec.first_action + spec.num_actions)
             if chosen.dtype.kind != "i" or not all(action in legal for action in chosen.tolist()):
                 raise ValueError(f"actions {chosen} are not all in the env's action space")
@@ -89,12 +106,14 @@ class Envs:
 
     def recv(self) -> Step:
         self._take_turn("recv", "send")
+        began = time.perf_counter()
         obs, next_obs, reward, score, terminal, done, info = self.backend.recv()
+        self.waited += time.perf_counter() - began
         reward = reward.astype(np.float32)
         if not np.isfinite(reward).all():
             raise RunError("the env gave a NaN or an infinity as a reward")
-        returns, lengths = self._returns + score, self._lengths + 1
-        self._returns, self._lengths = returns * ~done, lengths * ~done
+        returns, lengths = self.returns + score, self._lengths + 1
+        self.returns, self._lengths = returns * ~done, lengths * ~done
         tensor = self._tensor(obs)
         return Step(
             obs=tensor,
@@ -111,11 +130,24 @@ class Envs:
         self.send(actions)
         return self.recv()
 
+    @contextmanager
+    def lent(self, step: Step) -> Iterator[None]:
+        """Free a lone Gymnasium env for other use, after the `step` that has ended its episode.
+
+        The next episode then starts again from the same random state, and `step.obs` shows it.
+        """
+        backend: Any = self.backend
+        bookmark, waited = backend.bookmark(), self.waited
+        yield
+        self.returns[:], self._lengths[:], self.waited = 0, 0, waited
+        step.obs.copy_(self._tensor(backend.restart(bookmark)))
+
     def close(self) -> None:
-        if self._next_call == "recv" and self.protocol:
+        turn, self._next_call = self._next_call, "nothing"
+        if turn == "recv" and self.protocol:
             self.backend.recv()
-        self._next_call = "reset"
-        self.backend.close()
+        if turn != "nothing":
+            self.backend.close()
 
     def _take_turn(self, call: str, then: str) -> None:
         if self._next_call != call:
@@ -124,7 +156,8 @@ class Envs:
 
     def _tensor(self, obs: np.ndarray) -> Tensor:
         if self.spec.pixels:
-            return channels_last(to_device(obs, self.device))
+            frames = to_device(obs, self.device)
+            return frames if frames.is_mps else channels_last(frames)  # see `suit_device`
         if obs.dtype != np.uint8 and not np.isfinite(obs).all():
             raise RunError("the env gave a NaN or an infinity in an observation")
         return to_device(obs, self.device)
@@ -134,19 +167,12 @@ def env_seeds(seed: int | tuple[int, ...], count: int) -> list[int]:
     return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
 
 
-def atari_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def atari_protocol(env_id: Any, env_kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """The game and the emulator's settings, or None if `env_id` is not an Atari game."""
-    registered = gym.registry.get(env_id)
-    if ":" in env_id or (registered and "ale_py" not in str(registered.entry_point)):
+    if not isinstance(env_id, str) or ":" in env_id:
+        return None
+    if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
         return None  # such as Blackjack-v1, which only shares a game's name
     from ._atari import find_protocol
 
     return find_protocol(env_id, env_kwargs)
-
-
-def probe_env(env_id: str, env_kwargs: dict[str, Any]) -> Spec:
-    """What kind of env this is, found without the cost of starting an emulator."""
-    if atari_protocol(env_id, env_kwargs):
-        return Spec(obs_shape=(4, 84, 84), num_actions=18)
-    with closing(Envs(env_id, env_kwargs=env_kwargs)) as envs:
-        return envs.spec

@@ -1,4 +1,4 @@
-"""A run's folder: claiming it, writing its files, and reading them to go on."""
+"""A run's folder: claiming it, and writing its files."""
 
 import dataclasses
 import importlib.metadata
@@ -19,42 +19,70 @@ from typing import Any
 
 import torch
 
-from ..checkpoints import FORMAT, read_checkpoint, read_config, replacing, write_json
+from ..checkpoints import FORMAT, explaining_writes, read_checkpoint, replacing, write_json
 from ..device import hardware_name, on_cpu
 from ..distributed import process_count
-from ..envs import env_seeds
-from ..errors import UserError
-from ..flags import RunArgs
-from ..spaces import Spec
-from ._logs import Logs, lock_folder
+from ..envs import Envs, env_seeds
+from ..errors import RunError, UserError
+from ..flags import RunArgs, flag_values
+from ..metrics import COLUMNS
+from ..trust import seal
+from ._logs import Logs
 from ._meter import Meter
+from ._resuming import run_folder
 
 
 class Folder:
     """The first process's. It is this run's alone until `close`."""
 
-    def __init__(self, args: RunArgs, spec: Spec, meter: Meter, record: dict[str, Any]) -> None:
-        self._args, self._spec, self._meter = args, spec, meter
-        self.path = _run_folder(args.resume) if args.resume else _make_folder(args)
-        self._logs = Logs(self.path, meter.step)
+    def __init__(self, args: RunArgs, envs: Envs, meter: Meter, record: dict[str, Any]) -> None:
+        self._args, self._spec, self._meter, self._record = args, envs.spec, meter, record
+        self.path = run_folder(args.resume) if args.resume else _make_folder(args)
         args.run_dir = str(self.path)
-        config = _describe_run(args) | record
-        write_json(self.path / "config.json", config)
+        for name, used in (("wandb", args.track), ("videos", args.capture_video)):
+            inside = [self.path / name, *(self.path / name).glob("*")] if used else []
+            if any(not path.resolve().is_relative_to(self.path.resolve()) for path in inside):
+                raise UserError(
+                    f"{self.path / name} links out of the run's folder: remove the link"
+                )
+        try:
+            self._logs = Logs(self.path, meter.step)
+        except RunError as error:  # nothing has run yet
+            raise UserError(str(error)) from None
+        try:
+            config = self._write_config()
+        except RunError:
+            self._logs.close()
+            raise
         if meter.step < args.total_timesteps:
             (self.path / "result.json").unlink(missing_ok=True)
         try:
             self._best = read_checkpoint(self.path / "best.pt")["eval_return"]
         except UserError:
             self._best = -math.inf
-        meter.open(self.path, self._logs, config)
+        self._tracker: Any = None
+        if args.track:
+            from ._tracking import Tracker
 
-    def close(self) -> None:
+            self._tracker = Tracker(self.path, config)
+        meter.open(args, envs, self._log)
+
+    def close(self, _: Any, error: BaseException | None, __: Any) -> None:
         self._meter.close()
         self._logs.close()
+        if self._tracker:
+            self._tracker.close(failed=error is not None)
+
+    def remake_if_gone(self) -> None:
+        """After the folder was moved or deleted, so that the run has somewhere to save."""
+        if not self.path.exists():
+            with explaining_writes(self.path):
+                self.path.mkdir(parents=True)
+            self._write_config()
 
     def write_checkpoint(self, content: dict[str, Any]) -> None:
         self._logs.flush()
-        self._write("checkpoint.pt", content)
+        self._write("checkpoint.pt", content | {"scores": list(self._meter.scores)})
 
     def keep_if_best(self, agent: torch.nn.Module, score: float) -> None:
         if score >= self._best:
@@ -71,15 +99,28 @@ class Folder:
             "eval_return": fmean(scores),
             "eval_returns": scores,
             "eval_seeds": env_seeds(self._args.seed, len(scores)),
+            "run_dir": str(self.path),
         }
         write_json(self.path / "result.json", result)
         return result
+
+    def _log(self, step: int, values: dict[str, float], *, flush: bool) -> None:
+        self._logs.write(step, self._meter.seconds, values)
+        if flush:
+            self._logs.flush()
+        if self._tracker:
+            self._tracker.write(step, values)
+
+    def _write_config(self) -> dict[str, Any]:
+        self._args.origin = seal(self.path, flag_values(self._args))
+        write_json(self.path / "config.json", config := _describe_run(self._args) | self._record)
+        return config
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         header = {
             "format": FORMAT,
             "algo": self._args.algo,
-            "args": dataclasses.asdict(self._args),
+            "args": flag_values(self._args),
             "spec": dataclasses.asdict(self._spec),
             "step": self._meter.step,
             "seconds": self._meter.seconds,
@@ -108,7 +149,8 @@ def resume_command(args: RunArgs, folder: Path) -> str:
     elif sys.argv[0] == f"plainrl {script.stem}":
         words = ["plainrl", script.stem]
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join([*words, "--resume", str(folder)])
+    name = os.path.join(".", folder) if str(folder).startswith("-") else str(folder)
+    return join([*words, "--resume", name])
 
 
 def safe_name(text: str) -> str:
@@ -123,6 +165,8 @@ def _make_folder(args: RunArgs) -> Path:
     for attempt in itertools.count(2):
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            if args.run_dir and _never_started(folder):
+                break
             if not any(folder.iterdir()):
                 with suppress(FileExistsError):
                     (folder / "metrics.csv").touch(exist_ok=False)
@@ -135,24 +179,12 @@ def _make_folder(args: RunArgs) -> Path:
     return folder
 
 
-def _run_folder(path: str) -> Path:
-    return Path(path).parent if Path(path).name == "checkpoint.pt" else Path(path)
-
-
-def read_resumed(path: str, algo: str) -> list[dict[str, Any]]:
-    """What each process needs to go on with a saved run."""
-    folder = _run_folder(path)
-    with suppress(OSError), (folder / "metrics.csv").open("r+") as file:
-        lock_folder(file, folder)  # a process that is still saving would outdate what is read here
-    config, saved = read_config(folder, algo), read_checkpoint(folder, algo)
-    if "processes" not in saved:
-        raise UserError(f"{folder}/checkpoint.pt holds only an agent: start a new run")
-    if len(processes := saved.pop("processes")) != process_count():
-        raise UserError(
-            f"{folder} holds the envs' streams and replay of {len(processes)} process(es), which "
-            f"can't be shared among {process_count()}: resume it with {len(processes)}"
-        )
-    return [saved | own | {"config": config} for own in processes]
+def _never_started(folder: Path) -> bool:
+    """Whether all that it holds is what a run writes before its first checkpoint."""
+    early = r"(config\.json|metrics\.csv)(\.partial)?|checkpoint\.pt\.partial|events\.out\..*|wandb"
+    names, metrics = [path.name for path in folder.iterdir()], folder / "metrics.csv"
+    no_rows = metrics.is_file() and metrics.stat().st_size <= len(",".join(COLUMNS)) + 1
+    return no_rows and all(re.fullmatch(early, name) for name in names)
 
 
 def _describe_run(args: RunArgs) -> dict[str, Any]:
@@ -171,7 +203,7 @@ def _describe_run(args: RunArgs) -> dict[str, Any]:
         "format": FORMAT,
         "algo": args.algo,
         "script": script_file(args).stem,
-        "args": dataclasses.asdict(args),
+        "args": flag_values(args),
         "hardware": hardware_name(torch.device(args.device)),
         "versions": versions,
         "git_commit": commit,

@@ -3,32 +3,26 @@
 import math
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import fmean
-from typing import Any, Generic, Literal, Self
+from typing import Any, Generic, Self
 
 from torch import Tensor, nn
 
 from ..command_line import parse_args
-from ..device import FunctionT, compile_for, tune_process
-from ..distributed import (
-    largest_over_processes,
-    process_count,
-    process_group,
-    process_rank,
-    share_from_leader,
-)
+from ..device import FunctionT, compile_for, explain_no_memory, tuned_process
+from ..distributed import process_count, process_group, process_rank, share_from_leader
 from ..envs import Step
 from ..errors import plain_errors
 from ..flags import ArgsT, Presets
+from ..randomness import LEARNER, TRAINING, seed_generators
 from ._evaluator import Evaluator
-from ._folder import Folder, resume_command
-from ._logs import say
+from ._folder import Folder
 from ._meter import Meter
+from ._saver import Saver
+from ._scripts import Actions
 from ._setup import Setup
-from ._signals import Signals, exit_by_signal
-from ._state import LEARNER, TRAINING, LearnerState, seed_generators
+from ._stop import Stop, exit_by_signal
 
 
 def main(train: Callable[[ArgsT], Any], args_class: type[ArgsT], presets: Presets) -> None:
@@ -40,32 +34,41 @@ def main(train: Callable[[ArgsT], Any], args_class: type[ArgsT], presets: Preset
 class Run(Generic[ArgsT]):
     """Use it in a `with` block: `start`, then `record` each step while `running`, then `finish`.
 
-    Nothing is written before `start`, so a refused run leaves no folder.
+    Nothing is written before `start`, so a refused run leaves no folder. After it, an exception
+    that leaves the block saves the run first.
     """
 
     args: ArgsT  # with the preset, or the saved run's flags, filled in
     folder: Path  # from `start` on
 
-    def __init__(
-        self, args: ArgsT, presets: Presets, *, actions: Literal["discrete", "bounded", "any"]
-    ) -> None:
-        self.meter, self._signals, self._stop_reason = Meter(), Signals(), "total_timesteps"
+    def __init__(self, args: ArgsT, presets: Presets, *, actions: Actions) -> None:
+        self.meter = Meter()
         self.logged = self.meter.logged  # the metrics as last written
-        self._files: Folder | None = None  # in the first process alone
-        with ExitStack() as stack:
-            stack.enter_context(process_group())
-            self._setup = setup = Setup(args, presets, actions)
-            self.args, self.device = setup.args, setup.device
-            tune_process(self.device, self.args.threads or 1)
+        self._saver: Saver | None = None
+        self._evaluator: Evaluator | None = None  # in the first process alone
+        self._cleanup = ExitStack()
+        with ExitStack() as undo:
+            undo.push(self._cleanup)
+            self._cleanup.enter_context(process_group(args.device))
+            self._setup = setup = Setup(args, presets, actions, self._cleanup)
+            self.args, self.device, self.envs = setup.args, setup.device, setup.envs
+            tf32 = setup.config["requested"]["precision"] != "float32"
+            self._cleanup.enter_context(tuned_process(self.device, self.args.threads or 1, tf32))
+            self._stop = Stop(self.args, self.meter)
             seed_generators(self.args.seed, LEARNER)
-            self.envs = stack.enter_context(closing(setup.make_envs(self.args.num_envs)))
-            self._cleanup = stack.pop_all()
+            undo.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            if error and self._saver:
+                asked = bool(self._stop.signal) and not isinstance(error, Exception)
+                self._saver.leave(error, asked=asked)
+        finally:
+            self._cleanup.__exit__(kind, error, traceback)
+        explain_no_memory(error)
 
     @property
     def step(self) -> int:
@@ -86,36 +89,39 @@ class Run(Generic[ArgsT]):
         Each part has `state_dict` and `load_state_dict`. Under torchrun the first process's is
         saved, unless the part sets `per_process`.
         """
-        saved, self._setup.saved = self._setup.saved, {}
-        self._state = LearnerState({"agent": agent, **parts}, self.args.seed, self.device)
-        self._state.restore(saved, self.args.resume)
-        self.meter.start_at(saved.get("step", 0), saved.get("seconds", 0.0))
-        self.folder = share_from_leader(self._open_folder)
-        self._cleanup.enter_context(self._signals.caught())
-        self._evaluator = Evaluator(self._setup, agent, self._signals, self.step)
-        self._cleanup.callback(self._evaluator.close)
-        self._saved_at = self.meter.minutes
-        if not saved:
-            self._save()  # so that even a run killed at once can resume
+        self._saver = saver = Saver(self._setup, {"agent": agent, **parts}, self.meter)
+
+        def open_folder() -> Path:
+            saver.folder = folder = Folder(self.args, self.envs, self.meter, self._setup.config)
+            self._cleanup.push(folder.close)
+            self._evaluator = Evaluator(self._setup, agent, self.meter, self._stop, saver, folder)
+            return folder.path
+
+        self.folder = share_from_leader(open_folder)
+        self._cleanup.enter_context(self._stop.catching_signals())
+        if saver.step is None:
+            saver.save()  # so that even a run killed at once can resume
         return self.envs.reset(seed=(self.args.seed, TRAINING, process_rank(), self.step))
 
     def running(self) -> bool:
         """Whether to go on. Evaluations and checkpoints happen here, between two steps."""
-        args, minutes, reached = self.args, self.meter.minutes, False
-        over, late = self.step >= args.total_timesteps, minutes >= (args.max_minutes or math.inf)
+        assert self._saver, "call start() first"
         self.meter.write_if_due()
-        if self._files and not (over or late or self._signals.number):
-            reached = self._evaluator.is_due(self.step) and self._evaluate()
-        save = minutes - self._saved_at >= args.checkpoint_minutes
-        signal, *decisions = largest_over_processes(self._signals.number, late, reached, save)
-        late, reached, save = map(bool, decisions)
-        if reached or (late and not over):
-            self._stop_reason = "stop_at_return" if reached else "max_minutes"
-        if signal or (save and not (over or late or reached)):
-            self._save()
+        if self._evaluator:
+            self._evaluator.between_steps()
+        signal, save = self._stop.agree(self._saver.is_due)
+        if (over := self.step >= self.args.total_timesteps) and self._stop.reason == "max_minutes":
+            self._stop.reason = ""
+        ending = over or bool(self._stop.reason)
+        if signal or (save and not ending):
+            self._saver.save()
         if signal:
-            raise self._stopped_by(signal)
-        return not (over or late or reached)
+            raise exit_by_signal(signal)
+        return not ending
+
+    def stopping(self) -> bool:
+        """Whether `running` is about to say no, so that a long rollout or update can end early."""
+        return bool(self._stop.agree()[0] or self._stop.reason)
 
     def due(self, interval: float) -> int:
         """How often an event that comes every `interval` steps falls in the step being taken."""
@@ -125,6 +131,8 @@ class Run(Generic[ArgsT]):
     def record(self, step: Step) -> None:
         """Count one step of every env, and log the episodes that it ended."""
         self.meter.count(step, self.envs.num_envs * process_count())
+        if self._evaluator:
+            self._evaluator.after(step)
 
     def log(self, metrics: Mapping[str, Tensor | float]) -> None:
         """Note the latest values. They are read every 1,000 steps, so this waits for no device."""
@@ -136,56 +144,9 @@ class Run(Generic[ArgsT]):
 
     def finish(self) -> dict[str, Any]:
         """Save, evaluate the last agent, and return what result.json holds."""
-        self._save()
-        if not (result := share_from_leader(self._conclude)):
-            raise self._stopped_by(self._signals.number)
+        assert self._saver, "call start() first"
+        self._saver.save()
+        self.meter.advise()
+        if not (result := share_from_leader(lambda: self._evaluator and self._evaluator.final())):
+            raise exit_by_signal(self._stop.signal)
         return result
-
-    def _open_folder(self) -> Path:
-        self._files = Folder(self.args, self.envs.spec, self.meter, self._setup.config)
-        return self._cleanup.enter_context(closing(self._files)).path
-
-    def _check_health(self) -> None:
-        self.meter.write()
-        self._state.check_weights(self.step)
-
-    def _save(self) -> None:
-        self._check_health()
-        with self.meter.paused("checkpoints"):
-            content = self._state.gather()
-            if self._files:
-                self._files.write_checkpoint(content)
-        self._saved_at = self.meter.minutes
-
-    def _evaluate(self) -> bool:
-        """Return whether the score to stop at is reached."""
-        self._check_health()
-        with self.meter.paused("evaluation"):
-            scores, goal = self._evaluator.periodic(), self.args.stop_at_return
-        if scores and goal is not None and fmean(scores) >= goal:
-            return True  # not logged: it was picked for being high, and a fresh one follows
-        self._report(scores)
-        return False
-
-    def _report(self, scores: list[float]) -> None:
-        if scores and self._files:
-            with self.meter.paused("checkpoints"):
-                self.meter.report(scores)
-                self._files.keep_if_best(self._state.agent, fmean(scores))
-
-    def _conclude(self) -> dict[str, Any]:
-        with self.meter.paused("evaluation"):
-            scores = self._evaluator.final()
-        if not (scores and self._files):
-            return {}
-        self.meter.close()
-        if self.step > self.meter.first_step and "losses/loss" not in self.logged:
-            self.warn("the run ended before its first update: raise --total-timesteps")
-        self._report(scores)
-        return self._files.write_result(scores, self._stop_reason)
-
-    def _stopped_by(self, signal: int) -> BaseException:
-        if self._files:
-            self.meter.close()
-            say(f"Saved at step {self.step:,}. To go on: {resume_command(self.args, self.folder)}")
-        return exit_by_signal(signal)

@@ -2,11 +2,23 @@
 
 import re
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from ..errors import UserError
 from ..spaces import Spec
+from ..text import either
+
+# "any" is Discrete or Box. "multi" adds MultiDiscrete, MultiBinary, masks, and images in a Dict.
+Actions = Literal["discrete", "bounded", "any", "multi"]
+_KINDS = {  # as users know them, and what serves them
+    "Discrete": ("discrete", "any", "multi"),
+    "Box": ("bounded", "any", "multi"),
+    "unbounded Box": ("any", "multi"),
+    "MultiDiscrete or MultiBinary": ("multi",),
+    "masked": ("multi",),
+}
 
 
 def scripts_by_actions() -> dict[str, str]:
@@ -18,11 +30,14 @@ def scripts_by_actions() -> dict[str, str]:
     return found
 
 
-def check_actions(algo: str, spec: Spec, served: str) -> None:
-    bounded = np.isfinite(spec.action_low + spec.action_high).all()
-    kind = "discrete" if spec.discrete else "bounded" if bounded else "unbounded"
-    if served not in ("any", kind):
-        words = {"discrete": "Discrete", "bounded": "Box", "unbounded": "unbounded Box"}[kind]
-        able = [name for name, its in scripts_by_actions().items() if its in ("any", kind)]
-        others = " or ".join(", ".join(able).rsplit(", ", 1)) or "another of plainrl's scripts"
-        raise UserError(f"{algo} can't serve this env's {words} actions: use {others}")
+def action_kind(spec: Spec) -> str:
+    if spec.discrete:
+        return "MultiDiscrete or MultiBinary" if spec.branches else "Discrete"
+    return "Box" if np.isfinite(spec.action_low + spec.action_high).all() else "unbounded Box"
+
+
+def check_actions(algo: str, kind: str, served: Actions) -> None:
+    if served not in _KINDS[kind]:
+        able = [name for name, its in scripts_by_actions().items() if its in _KINDS[kind]]
+        others = either(able) or "another of plainrl's scripts"
+        raise UserError(f"{algo} can't serve this env's {kind} actions: use {others}")

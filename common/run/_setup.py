@@ -1,75 +1,165 @@
-"""From what was asked for to what will run: the preset or the saved flags, and the hardware."""
+"""From what was asked for to what will run: the flags, the hardware and the envs."""
 
+import math
 import uuid
+from contextlib import ExitStack, closing
 from typing import Any, Generic
 
-from ..device import core_count, has_bfloat16, pick_device
-from ..distributed import deal_from_leader, process_count
-from ..envs import Envs, atari_protocol, probe_env
+import torch
+
+from ..device import core_count, has_bfloat16, memory_bytes, pick_device
+from ..distributed import deal_from_leader, process_count, share_from_leader
+from ..envs import Envs
 from ..errors import UserError
 from ..flags import (
     HARDWARE_FLAGS,
     ArgsT,
     Presets,
     apply_preset,
-    apply_saved,
+    build_args,
+    check_types,
+    flag_values,
     given_flags,
     validate_args,
 )
-from ..spaces import Spec
-from ._folder import read_resumed, script_file
-from ._scripts import check_actions
+from ..randomness import BUILDING, own_randomness
+from ..spaces import Reading, Spec
+from ._folder import script_file
+from ._repeating import is_record, repeat
+from ._resuming import read_resumed, resumed_args
+from ._scripts import Actions, action_kind, check_actions
+
+_MAX_EVAL_ENVS = 16
+
+
+def open_envs(flags: dict[str, Any], count: int, **options: Any) -> Envs:
+    """`count` of a run's envs. Whatever they draw as they are built is fixed by its seed."""
+    with own_randomness(torch.device(options.get("device", "cpu")), flags["seed"], BUILDING):
+        return Envs(
+            flags["env_id"],
+            num_envs=count,
+            env_kwargs=flags["env_kwargs"],
+            terminal_on_life_loss=bool(flags["terminal_on_life_loss"]),
+            wrappers=flags.get("wrappers", ()),
+            workers=flags.get("env_workers", 0),
+            **options,
+        )
+
+
+def eval_env_count(episodes: int, num_envs: int, *, atari: bool) -> int:
+    """A simulator may limit its instances, so evaluation opens no more than training does."""
+    return min(episodes, _MAX_EVAL_ENVS, _MAX_EVAL_ENVS if atari else num_envs)
 
 
 class Setup(Generic[ArgsT]):
-    """Refuses what can't run, and writes nothing."""
+    """Refuses what can't run, and writes nothing. `stack` closes the envs that it opens."""
 
-    def __init__(self, args: ArgsT, presets: Presets, actions: str) -> None:
-        resume, algo = args.resume, args.algo
+    def __init__(self, args: ArgsT, presets: Presets, actions: Actions, stack: ExitStack) -> None:
+        self.hook, self._stack = args.on_evaluation, stack
+        self._factory = args.env_id if callable(args.env_id) else None
         self.saved: dict[str, Any] = {}  # this process's share of the checkpoint to go on from
-        if resume:
-            self.saved = deal_from_leader(lambda: read_resumed(resume, algo))
-        config = self.saved.get("config", {})
-        if self.saved:
-            args = apply_saved(args, config["args"] | config["requested"], presets)
-        else:
-            spec = probe_env(args.env_id, args.env_kwargs)
-            check_actions(args.algo, spec, actions)
-            args = apply_preset(args, presets, spec)
-        validate_args(args)
-        step = self.saved.get("step", 0)
-        if "total_timesteps" in given_flags(args) and args.total_timesteps < step:
-            raise UserError(f"the run is at step {step}: raise --total-timesteps")
-        protocol = atari_protocol(args.env_id, args.env_kwargs)
-        args.only_if(protocol is not None, "outside Atari", "terminal_on_life_loss")
+        args, typed, labels = self._gather_flags(args, presets)
+        if args.action_mask:
+            check_actions(args.algo, "masked", actions)
+        self._spec = Spec(**self.saved["spec"]) if self.saved else None
+        self._reading = Reading(
+            args.channels, args.time_feature, args.action_mask, actions == "multi"
+        )
+        self.args, self.device = args, pick_device(args.device)
+        self.envs = self._probe()
+        check_actions(args.algo, action_kind(self.envs.spec), actions)
+        if not self.saved:
+            args = apply_preset(args, presets, self.envs.spec)
+        self.args = args = build_args(type(args), flag_values(args), typed)
+        self._check(self.envs.spec, atari=self.envs.protocol is not None)
         self.config = {  # for config.json
-            "id": config.get("id", uuid.uuid4().hex[:12]),
-            "protocol": protocol,
+            "id": self.saved.get("config", {}).get("id", uuid.uuid4().hex[:12]),
+            "protocol": self.envs.protocol,
             "processes": process_count(),
-            "given": sorted(given_flags(args).union(config.get("given", []))),
+            "given": sorted((typed | labels) - {"config", "trust", "on_evaluation"}),
             "requested": {name: getattr(args, name) for name in HARDWARE_FLAGS},
         }
 
-        self.args, self.device = args, pick_device(args.device)
         pixels = args.network != "mlp"
         if args.precision == "auto":
             args.precision = "bfloat16" if pixels and has_bfloat16(self.device) else "float32"
         args.device = str(self.device)
         args.threads = args.threads or (min(core_count(), 8) if pixels else 1)
         args.exp_name = args.exp_name or script_file(args).stem
-        args.terminal_on_life_loss &= protocol is not None
+        args.terminal_on_life_loss &= self.envs.protocol is not None
+        args.trust, args.config, args.on_evaluation = False, None, None  # they are never saved
+        # A lone env is the only one that the run ever makes, as a simulator may allow no other.
+        self.lends_env = args.num_envs == 1 and not self.envs.protocol
+        if not self.lends_env:
+            self.envs.close()
+            self.envs = self.make_envs(args.num_envs)
 
-    def make_envs(self, count: int) -> Envs:
-        args = self.args
-        envs = Envs(
-            args.env_id,
-            num_envs=count,
-            env_kwargs=args.env_kwargs,
-            terminal_on_life_loss=args.terminal_on_life_loss,
-            device=self.device,
-            threads=args.threads if self.device.type == "cpu" else None,
+    def make_envs(self, count: int, *, render: bool = False) -> Envs:
+        args, device = self.args, self.device
+        envs = open_envs(
+            flag_values(args) | {"env_id": self._factory or args.env_id},
+            count,
+            reading=Reading.of(self._spec) if self._spec else self._reading,
+            device=device,
+            threads=args.threads if device.type == "cpu" else None,
+            render=render,
         )
-        if self.saved and Spec(**self.saved["spec"]) != envs.spec:
-            envs.close()
+        self._stack.enter_context(closing(envs))
+        if self._spec and self._spec != envs.spec:
             raise UserError(f"{args.env_id}'s spaces differ from the saved run's: start a new run")
         return envs
+
+    def _gather_flags(self, args: ArgsT, presets: Presets) -> tuple[ArgsT, set[str], set[str]]:
+        """The flags from every source, those that must have an effect, and those for plots."""
+        cls, values, typed, labels = type(args), flag_values(args), given_flags(args), set[str]()
+        check_types(args, typed)
+        if self._factory:
+            name = getattr(self._factory, "__qualname__", "<callable>")
+            values["env_id"] = f"{self._factory.__module__}:{name}"
+        if args.config and args.resume:
+            raise UserError("--resume keeps the run's own flags: leave out --config")
+        if args.config or is_record(args):
+            found, typed, labels = share_from_leader(lambda: repeat(args, presets))
+            values = found | ({"env_id": values["env_id"]} if self._factory else {})
+            args = build_args(cls, values, set(values))
+        else:
+            args = build_args(cls, flag_values(args) | {"env_id": values["env_id"]}, typed)
+        if resume := args.resume:
+            self.saved = deal_from_leader(lambda: read_resumed(resume, cls.algo))
+            args = resumed_args(args, self.saved, presets)
+            typed, labels = given_flags(args), set(self.saved["config"].get("given", []))
+        check_types(args, None if resume else given_flags(args))
+        return args, typed, labels
+
+    def _probe(self) -> Envs:
+        """One env, checked against its own spaces before anything is built on them."""
+        envs = self.make_envs(1, render=self.args.capture_video)
+        envs.backend.check()
+        if self.args.capture_video:
+            from ..video import require_video
+
+            require_video("--capture-video")
+            envs.reset(seed=0)
+            envs.backend.render()
+        return envs
+
+    def _check(self, spec: Spec, *, atari: bool) -> None:
+        args, step = self.args, self.saved.get("step", 0)
+        validate_args(args)
+        if "total_timesteps" in given_flags(args) and args.total_timesteps < step:
+            raise UserError(f"the run is at step {step}: raise --total-timesteps")
+        args.only_if(atari, "outside Atari", "terminal_on_life_loss")
+        args.only_if(not atari, "on Atari", "channels", "time_feature", "action_mask", "log_info")
+        values = flag_values(args)
+        held = {  # observations in memory at once
+            "--batch-size": 2 * values.get("batch_size", 0),
+            "--num-steps or --num-envs": 2 * values.get("num_steps", 0) * args.num_envs,
+            "--num-envs": 2 * args.num_envs,
+        }
+        room = memory_bytes(self.device)
+        for flag, count in held.items():
+            if (needed := count * math.prod(spec.obs_shape) * (1 if spec.pixels else 4)) > room:
+                raise UserError(
+                    f"the observations alone need {needed / 1e9:.1f} GB and {self.device} has "
+                    f"{room / 1e9:.1f} GB: lower {flag}"
+                )

@@ -71,16 +71,19 @@ def losses_of(script, flags):
     return losses
 
 
-def outputs_of(script, path):
-    """What the saved agent gives on fixed inputs."""
-    agent, shape = script.load(path), torch.load(path)["spec"]["obs_shape"]
+def inputs_for(path):
+    shape = torch.load(path)["spec"]["obs_shape"]
     waves = (torch.arange(12 * torch.Size(shape).numel()).double() ** 2 % 1009).view(12, *shape)
     waves = (waves / 1009).float()
     if len(shape) == 3:  # each image is lit in a band of its own
         bands = torch.arange(shape[1])[:, None] * 5 // shape[1] - torch.arange(12).view(-1, 1, 1, 1)
-        obs = (255 * waves * (bands % 5 < 2)).byte()
-    else:
-        obs = 2 * waves - 1
+        return (255 * waves * (bands % 5 < 2)).byte()
+    return 2 * waves - 1
+
+
+def outputs_of(script, path):
+    """What the saved agent gives on fixed inputs."""
+    agent, obs = script.load(path), inputs_for(path)
     outputs = {"act": agent.act(obs)}
     if hasattr(agent, "distribution"):
         outputs["returns"], outputs["probabilities"] = agent.distribution(obs)

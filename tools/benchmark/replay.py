@@ -4,7 +4,6 @@ import copy
 import time
 from statistics import median
 
-from common.device import tune_process
 from common.envs import Step
 from common.flags import apply_preset
 from common.replay import Replay
@@ -34,7 +33,6 @@ def filled_replay(capacity: int, device: torch.device) -> Replay:
 
 def time_replay(device: torch.device, rounds: int) -> None:
     """The buffers take turns to feed the headline's update, so caches are as cold as in a run."""
-    tune_process(device, 1)
     fqf = import_script("fqf")
     args = apply_preset(fqf.Args(precision="float32"), fqf.PRESETS, SPEC)
     agent = fqf.Agent(SPEC, args).to(device)

@@ -1,6 +1,5 @@
 """Reading run folders back, and grouping them by the flags that differ."""
 
-import csv
 import json
 import math
 import os
@@ -10,8 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.checkpoints import read_config
+from common.checkpoints import read_config, read_json
 from common.errors import UserError, first_line
+from common.flags import RunArgs, flag_values
+from common.metrics import read_metrics
+from common.text import printable
 
 import numpy as np
 
@@ -19,7 +21,8 @@ import numpy as np
 INCIDENTAL = {
     *("seed", "env_id", "run_dir", "resume", "exp_name", "device", "threads", "compile"),
     *("buffer_device", "checkpoint_minutes", "eval_every", "eval_episodes"),
-    *("track", "wandb_project_name", "wandb_entity"),
+    *("track", "wandb_project_name", "wandb_entity", "env_workers", "log_info", "capture_video"),
+    *("config", "trust", "origin", "on_evaluation"),
 }
 
 
@@ -40,24 +43,20 @@ class Record:
     seconds: float
 
 
-def read_metrics(path: Path) -> dict[str, np.ndarray]:
-    text = path.read_text(encoding="utf-8-sig")
-    rows = csv.reader(text[: text.rfind("\n") + 1].splitlines())  # a live run's last line is cut
-    if next(rows, None) != ["step", "seconds", "name", "value"]:
-        raise ValueError("metrics.csv doesn't start with step,seconds,name,value")
-    metrics = defaultdict(list)
-    for row in filter(any, rows):
-        try:
-            step, seconds, name, value = row
-            metrics[name].append([float(step), float(seconds), float(value)])
-        except ValueError:
-            raise ValueError(f"line {rows.line_num} of metrics.csv is not a measurement") from None
-    return {name: np.array(values) for name, values in metrics.items()}
+def read_series(path: Path) -> dict[str, np.ndarray]:
+    series = defaultdict(list)
+    for row in read_metrics(path)[1]:
+        series[row.name].append([row.step, row.seconds, row.value])
+    return {name: np.array(values) for name, values in series.items()}
 
 
 def read_record(folder: Path) -> Record:
-    config, metrics = read_config(folder), read_metrics(folder / "metrics.csv")
-    args, protocol = config["args"] | config["requested"], config["protocol"]
+    config, metrics = read_config(folder), read_series(folder / "metrics.csv")
+    # An older run lacks the newer flags.
+    args, protocol = (
+        flag_values(RunArgs()) | config["args"] | config["requested"],
+        config["protocol"],
+    )
     env, game = args["env_id"], protocol and protocol["game"]
     if game:  # one name for all of its spellings
         env = game.title().replace("_", "")
@@ -65,7 +64,7 @@ def read_record(folder: Path) -> Record:
     args["processes"] = config["processes"]
 
     if finished := (folder / "result.json").exists():
-        result = json.loads((folder / "result.json").read_text(encoding="utf-8-sig"))
+        result = read_json(folder / "result.json")
         scores, steps, seconds = result["eval_returns"], result["steps"], result["seconds"]
         episodes = len(scores)
     else:
@@ -76,8 +75,8 @@ def read_record(folder: Path) -> Record:
         raise ValueError("a score is not a number")
     return Record(
         folder=folder,
-        name=" ".join(dict.fromkeys([config["script"], args["exp_name"]])),
-        env=env,
+        name=printable(" ".join(dict.fromkeys([config["script"], args["exp_name"]]))),
+        env=printable(env),
         game=game,
         seed=args["seed"],
         flags={name: flag_text(name, args[name]) for name in sorted(args.keys() - INCIDENTAL)},
@@ -95,7 +94,8 @@ def flag_text(name: str, value: Any) -> str:
     name = name.replace("_", "-")
     if isinstance(value, bool):
         return name if value else f"no-{name}"
-    return f"{name}={json.dumps(value, sort_keys=True) if isinstance(value, dict) else value}"
+    text = json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else value
+    return printable(f"{name}={text}")
 
 
 def find_records(paths: list[Path]) -> list[Record]:
@@ -113,7 +113,7 @@ def find_records(paths: list[Path]) -> list[Record]:
     for found in folders.values():
         try:
             records.append(read_record(found))
-        except (UserError, OSError, ValueError, LookupError, TypeError, csv.Error) as error:
+        except (UserError, OSError, ValueError, LookupError, TypeError) as error:
             print(f"warning: skipped {found}: {first_line(error)}", file=sys.stderr)
     if not records:
         raise UserError("found no run to read: give run folders, or a folder that holds some")
@@ -125,8 +125,10 @@ Groups = dict[str, dict[str, list[Record]]]  # by env, then by label
 
 def group_records(records: list[Record]) -> Groups:
     """Runs that differ only in seed go together. A label has the flags that tell groups apart."""
-    values = defaultdict(set)
+    values, every_flag = defaultdict(set), set[str]().union(*(record.flags for record in records))
     for record in records:
+        for flag in every_flag.difference(record.flags):
+            values[flag, record.env, record.name].add("")
         for flag, text in record.flags.items():
             values[flag, record.env, record.name].add(text)
             # Two scripts' defaults differ in many flags, which their names already stand for.

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from common.text import show_number
 from tools.results.records import Groups, Record
 
 import numpy as np
@@ -98,8 +99,10 @@ def comparisons(groups: Groups) -> list[str]:
                 with warnings.catch_warnings(action="ignore"):  # about seeds that all score alike
                     interval = stats.ttest_ind(best, other, equal_var=False).confidence_interval()
                 margin = float(np.nan_to_num(interval.high - gap))
-                verdict = f" ± {margin:.1f}: {'within' if gap <= margin else 'more than'} noise"
-            lines.append(f"{env}: [{ranking[0]}] leads [{label}] by {gap:.1f}{verdict}")
+                verdict = (
+                    f" ± {show_number(margin)}: {'within' if gap <= margin else 'more than'} noise"
+                )
+            lines.append(f"{env}: [{ranking[0]}] leads [{label}] by {show_number(gap)}{verdict}")
     return lines
 
 
@@ -108,7 +111,7 @@ def markdown(table: Table) -> str:
         if isinstance(value, str):  # a user's text is never markup
             return re.sub(r"[\\`*<>\[\]|&$~]|\b_|_\b", r"\\\g<0>", " ".join(value.split()))
         if isinstance(value, float):
-            return f"{value:,.{2 if abs(value) < 10 else 1}f}"
+            return show_number(value, 2) if abs(value) < 10 else f"{value:,.1f}"
         return "" if value is None else f"{value:,}"
 
     rows = [list(table[0]), ["---"] * len(table[0]), *(map(cell, row.values()) for row in table)]

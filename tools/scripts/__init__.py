@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from common.errors import UserError
 
@@ -35,3 +36,22 @@ def import_script(name: str) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def load_run(path: Path, script: str | None = None) -> Any:
+    """The agent at `path`, by the script that the run names if that is one of ours."""
+    from common.checkpoints import read_checkpoint, read_config  # which import torch
+
+    folder, algo = path if path.is_dir() else path.parent, read_checkpoint(path)["algo"]
+    made_by = read_config(folder).get("script", algo) if (folder / "config.json").exists() else algo
+    if script is None and made_by not in ALGOS:
+        raise UserError(f"this run was made by {made_by}.py: give that file with --script")
+    module = import_script(script or made_by)
+    if not hasattr(module, "load"):
+        raise UserError(f"{script} has no load(path): give a copy of one of the scripts")
+    try:
+        return module.load(path)
+    except Exception as error:
+        if type(error).__name__ == "UserError":  # a fork or an export has a class of its own
+            raise UserError(str(error)) from None
+        raise

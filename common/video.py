@@ -1,38 +1,20 @@
-"""Where pictures go: a window, or an mp4 or GIF file."""
+"""Writing pictures to an mp4 or GIF file."""
 
+import importlib.util
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from common.errors import RunError, UserError
+import numpy as np
 
-from PIL import Image
+from .errors import RunError, UserError, missing_extra
 
 
-class Window:
-    def __init__(self, title: str, rate: float) -> None:
-        import pygame
-
-        self.pygame, self.rate, self.clock = pygame, rate, pygame.time.Clock()
-        try:
-            pygame.display.init()
-        except pygame.error as error:
-            raise UserError(f"can't open a window ({error}): use --video or --no-window") from None
-        pygame.display.set_caption(title)
-
-    def show(self, picture: Image.Image) -> None:
-        pygame = self.pygame
-        surface = pygame.display.get_surface() or pygame.display.set_mode(picture.size)
-        surface.blit(pygame.image.frombytes(picture.tobytes(), picture.size, "RGB"), (0, 0))
-        pygame.display.flip()
-        if any(event.type == pygame.QUIT for event in pygame.event.get()):
-            raise KeyboardInterrupt
-        self.clock.tick(self.rate)
-
-    def close(self) -> None:
-        self.pygame.display.quit()
+def require_video(what: str) -> None:
+    if not all(map(importlib.util.find_spec, ("PIL", "imageio_ffmpeg", "pygame"))):
+        raise missing_extra(what, "video", "pillow imageio-ffmpeg pygame-ce")
 
 
 class Video:
@@ -47,7 +29,10 @@ class Video:
             raise UserError(f"can't write {path} ({error.strerror}): choose another") from None
         self.writer: Any = None
 
-    def show(self, picture: Image.Image) -> None:
+    def show(self, picture: np.ndarray) -> None:
+        """`picture` is [height, width] in grey, or [height, width, 3]."""
+        picture = np.atleast_3d(picture).astype(np.uint8)
+        picture = np.broadcast_to(picture[..., :3], (*picture.shape[:2], 3))
         if self.writer is None:
             import imageio_ffmpeg
 
@@ -59,9 +44,10 @@ class Video:
             }
             self.writer = imageio_ffmpeg.write_frames(
                 str(self.scratch / "video.mp4"),
-                picture.size,
+                picture.shape[1::-1],
                 fps=self.rate,
                 macro_block_size=2,
+                ffmpeg_log_level="error",
                 quality=None if self.gif else 7,
                 **(lossless if self.gif else {}),
             )
@@ -73,8 +59,8 @@ class Video:
             if self.writer is not None:
                 self.writer.close()
                 if self.gif:
-                    self.convert("-vf", "palettegen=64", "palette.png")
-                    self.convert(
+                    self._convert("-vf", "palettegen=64", "palette.png")
+                    self._convert(
                         "-i", "palette.png", "-lavfi", "paletteuse=dither=none", "video.gif"
                     )
                 (self.scratch / ("video.gif" if self.gif else "video.mp4")).replace(self.path)
@@ -83,7 +69,7 @@ class Video:
         finally:
             shutil.rmtree(self.scratch)
 
-    def convert(self, *words: str) -> None:
+    def _convert(self, *words: str) -> None:
         import imageio_ffmpeg
 
         command = [imageio_ffmpeg.get_ffmpeg_exe(), "-nostdin", "-i", "video.mp4", *words]

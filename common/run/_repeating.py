@@ -1,0 +1,82 @@
+"""Flags from a file: --config, or a run's saved flags given to `Args` whole."""
+
+import shlex
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..checkpoints import read_config, read_json
+from ..command_line import parse_args
+from ..errors import UserError
+from ..flags import ADDED_FLAGS, Presets, RunArgs, flag_values, given_flags
+from ..text import say
+from ..trust import TRACKING_FLAGS, check_received, is_own
+
+_NEVER_REPEATED = ("run_dir", "resume", "origin", "trust", "config", "on_evaluation")
+
+
+class Repeated(NamedTuple):
+    values: dict[str, Any]  # every flag that beats the preset
+    typed: set[str]  # those that must have an effect
+    labels: set[str]  # those that the first run's user typed
+
+
+def is_record(args: RunArgs) -> bool:
+    """Whether these are `Args(**config["args"])`. Release 0.1's have no `origin` to show it."""
+    resolved = ("preset", "run_dir", "exp_name", "threads", "precision", "network", "eval_every")
+    typed_on_a_command_line = "_given" in vars(args)
+    whole = all(getattr(args, name) is not None for name in resolved) and args.device != "auto"
+    return bool(args.origin) or (whole and not typed_on_a_command_line)
+
+
+def _read_flags(path: Path, args: RunArgs, presets: Presets) -> tuple[dict[str, Any], Any]:
+    """The file's flags, and all of its content if it is a run's config.json."""
+    if path.suffix.lower() != ".json":
+        try:
+            lexer = shlex.shlex(path.read_text(encoding="utf-8-sig"), posix=True)
+            lexer.whitespace_split, lexer.escape = True, ""  # a backslash may be in a Windows path
+            words = [word for word in lexer if word != "\\"]  # or join two lines
+            parsed = parse_args(type(args), presets, words)
+        except (OSError, ValueError, UserError) as error:
+            raise UserError(f"--config {path} must be JSON, or flags as typed: {error}") from None
+        return {name: getattr(parsed, name) for name in given_flags(parsed)}, None
+    if "format" not in (content := read_json(path)):
+        return {key.lstrip("-").replace("-", "_"): value for key, value in content.items()}, None
+    config = read_config(path, args.algo)
+    device = config.get("requested", {}).get("device", "auto")
+    return config["args"] | {"device": device}, config
+
+
+def repeat(args: RunArgs, presets: Presets) -> Repeated:
+    """A file is trusted no more than a received folder, unless it lies in a run of the user's."""
+    known, typed = flag_values(args), given_flags(args)
+    if args.config:
+        path = Path(args.config, "config.json") if Path(args.config).is_dir() else Path(args.config)
+        source, folder, (flags, config) = str(path), path.parent, _read_flags(path, args, presets)
+    else:
+        source, flags, config = "the run that these flags come from", known, {}
+        folder = Path(str(args.origin)[33:] if args.origin else str(args.run_dir))
+        taken = (
+            Path(args.run_dir or "") == folder if args.origin else (folder / "config.json").exists()
+        )
+        typed = {"trust", "on_evaluation", *([] if taken else ["run_dir", "resume"])} & typed
+    if unknown := flags.keys() - known.keys():
+        raise UserError(f"{source} has {min(unknown)!r}, which is not a flag of {args.algo}")
+
+    if not args.trust:
+        typed -= {"trust"}
+    own = config is not None and is_own(folder, flags)
+    if not own:
+        check_received(source, flags, typed)
+    # Only --trust can vouch for a file of flags, and nothing for another run's account on W&B.
+    dropped = () if own or (config is None and args.trust) else TRACKING_FLAGS
+    if dropped and flags.get("track") and "track" not in typed:
+        say(f"Nothing goes to W&B on the word of {source}: add --track for that")
+    if config is None and (wrong := flags.keys() & _NEVER_REPEATED):
+        raise UserError(f"{source} can't set {min(wrong)}: type that flag yourself")
+    flags = {name: x for name, x in flags.items() if name not in (*_NEVER_REPEATED, *dropped)}
+    if config is not None:
+        for name in ADDED_FLAGS.keys() & known.keys():
+            flags[name] = ADDED_FLAGS[name] if flags.get(name) is None else flags[name]
+    labels = set(flags) if config is None else set(config.get("given", [])) & flags.keys()
+    values = flags | {name: known[name] for name in typed}
+    return Repeated(values, typed | (labels if config is None else set()), labels)

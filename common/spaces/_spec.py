@@ -1,0 +1,72 @@
+"""`Spec`: the shapes and bounds that an agent is built for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from ..errors import UserError
+
+_UNBOUNDED = 1e18  # a bound this large stands for none: its square is near the largest float32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """All that is needed to build an agent. It is saved with the weights.
+
+    A vector observation is, in this order: any `images`, the env's features, the time feature,
+    and the action mask.
+    """
+
+    obs_shape: tuple[int, ...]  # (features,) as float32, or (channels, height, width) as uint8
+    num_actions: int  # the choices of a Discrete space or of all `branches`, or a Box's numbers
+    discrete: bool = True
+    first_action: int = 0  # a Discrete space's start
+    action_shape: tuple[int, ...] = ()
+    action_low: tuple[float, ...] = ()  # a Box space's flattened bounds, or the branches' starts
+    action_high: tuple[float, ...] = ()
+    branches: tuple[int, ...] = ()  # the choices in each part of a MultiDiscrete or MultiBinary
+    stack: int = 1  # above 1, the channels are the latest frames, oldest first
+    images: tuple[tuple[int, ...], ...] = ()  # (channels, height, width) of each, from 0 to 255
+    time_feature: bool = False
+    mask_size: int = 0  # `num_actions` if there is a mask, in which 1 means allowed
+    channels: str = "auto"  # as --channels
+
+    def __post_init__(self) -> None:
+        """Agents work in float32, so bounds are rounded inward to it."""
+        for name, outward in (("action_low", -1), ("action_high", 1)):
+            exact = np.array(getattr(self, name), float)
+            exact[abs(exact) >= _UNBOUNDED] *= np.inf
+            bounds = exact.astype(np.float32)
+            inner = np.nextafter(bounds, np.float32(-outward * np.inf))
+            bounds = np.where(outward * bounds > outward * exact, inner, bounds)
+            object.__setattr__(self, name, tuple(bounds.tolist()))
+
+    @property
+    def pixels(self) -> bool:
+        return len(self.obs_shape) == 3
+
+
+def describe_actions(space: gym.Space[Any]) -> dict[str, Any]:
+    """The fields of `Spec` that an action space sets."""
+    if isinstance(space, gym.spaces.Discrete):
+        return {"num_actions": int(space.n), "first_action": int(space.start)}
+    if isinstance(space, gym.spaces.MultiBinary):
+        space = gym.spaces.MultiDiscrete(np.full(space.shape, 2))
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        return {
+            "num_actions": int(space.nvec.sum()),
+            "branches": tuple(space.nvec.ravel().tolist()),
+            "action_shape": space.shape,
+            "action_low": tuple(space.start.ravel().tolist()),
+        }
+    if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
+        return {
+            "num_actions": space.low.size,
+            "discrete": False,
+            "action_shape": space.shape,
+            "action_low": tuple(space.low.ravel().tolist()),
+            "action_high": tuple(space.high.ravel().tolist()),
+        }
+    raise UserError(f"no script serves {space} actions: wrap them as Discrete or a float Box")

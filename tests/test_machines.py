@@ -1,0 +1,188 @@
+"""Other people's machines, as far as stand-ins for their hardware and systems can show."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import Mock
+
+from algos import dqn
+from common import device, distributed, replay
+from common.errors import UserError
+from tools import sweep
+
+import pytest
+import torch
+from helpers import ALL, BOX_PIXELS, PIXELS, ROOT, checkpoint, make_agent, needs_box, scripts, train
+
+MPS, CUDA = torch.device("mps"), torch.device("cuda")
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    def pretend(count):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    "wanted, size, expected", [(MPS, 304_000, "mps"), (MPS, 304_400, "cpu"), (CUDA, 10**6, "cuda")]
+)
+def test_a_replay_past_two_billion_elements_stays_off_mps(wanted, size, expected):
+    assert replay._storage(wanted, size, (84, 84)).type == expected
+
+
+@scripts(*ALL)
+def test_no_weight_is_channels_last_on_mps(script):
+    agent, _ = make_agent(script, BOX_PIXELS if needs_box(script) else PIXELS)
+    for where, plain in ((CUDA, False), (MPS, True)):
+        device.suit_device(agent, where)
+        assert all(weight.is_contiguous() for weight in agent.parameters()) == plain
+
+
+@scripts(*ALL)
+def test_adam_is_fused_on_mps(script, monkeypatch):
+    agent, args = make_agent(script, BOX_PIXELS if needs_box(script) else PIXELS)
+    monkeypatch.setattr(torch.Tensor, "device", MPS)
+    assert script.make_optimizers(agent, args)["optimizer"].defaults["fused"]
+
+
+def test_a_gpu_that_torch_cannot_see_is_not_passed_over_in_silence(gpus, monkeypatch, capsys):
+    gpus(0)
+    Path("nvidia-smi").write_text("#!/bin/sh\necho GPU 0: Tesla"), Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
+    assert device.pick_device("auto").type == "cpu"
+    assert "using the CPU, as this torch has no CUDA" in capsys.readouterr().err
+    assert device.pick_device("cpu").type == "cpu" and not capsys.readouterr().err
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_not_used(gpus, monkeypatch, capsys):
+    gpus(1)
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError("no kernel image")))
+    assert device.pick_device("auto").type == "cpu" and "no kernel image" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no kernel image.*install"):
+        device.pick_device("cuda")
+
+
+def test_memory_that_torch_has_cached_counts_as_free(monkeypatch):
+    free = [1]
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: free.append(9))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free[-1], 10))
+    assert device.memory_bytes(CUDA) == 9
+
+
+def test_a_save_waits_for_a_reader_on_windows(monkeypatch):
+    busy, replace = [True] * 2, os.replace
+
+    def as_on_windows(source, target):
+        if busy and Path(target).name == "checkpoint.pt" and Path(target).exists():
+            raise PermissionError(13, busy.pop())
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    train(dqn)
+    assert not busy and checkpoint()["step"] == 256
+
+
+def test_wandb_never_prompts(monkeypatch, capsys):
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock(login=Mock(return_value=False)))
+    assert train(dqn, track=True)["steps"] == 256 and not wandb.init.called
+    assert wandb.login.call_args.kwargs["prompt"] is False
+    assert "run wandb login" in capsys.readouterr().err
+
+
+def test_wandb_hears_of_a_crash(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    train(dqn, "fine", track=True)
+    with pytest.raises(ZeroDivisionError):
+        train(dqn, env_id="odd_envs:Breaks", env_kwargs={"at": 9}, track=True)
+    calls = wandb.init.return_value.finish.call_args_list
+    assert [call.kwargs["exit_code"] for call in calls] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "files, cores",
+    [
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(files, cores, monkeypatch):
+    Path("cpu").mkdir()
+    for name, text in files.items():
+        Path(name).write_text(text)
+    monkeypatch.setattr(device, "_CGROUP", Path())
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
+    assert device.core_count() == cores
+
+
+@pytest.mark.parametrize(
+    "count, flags, cores, devices",
+    [
+        (0, [], [{core} for core in range(4)], [None] * 4),
+        (0, ["--threads", "2"], [{0, 1}, {2, 3}], [None] * 2),
+        (1, [], [set()], ["0"]),
+        (2, [], [set()] * 2, ["0", "1"]),
+        (2, ["--device=cpu", "--threads=4"], [{0, 1, 2, 3}], [None]),
+    ],
+)
+def test_a_sweep_fits_its_runs_to_the_cores_and_gpus(
+    count, flags, cores, devices, gpus, monkeypatch
+):
+    gpus(count)
+    monkeypatch.setattr(device, "_CGROUP", Path())
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(4)), raising=False)
+    slots = sweep.make_slots(sweep.make_jobs(sweep.Options(["dqn"]), flags), None)
+    assert [slot.cores for slot in slots] == cores
+    assert [slot.env.get("CUDA_VISIBLE_DEVICES") for slot in slots] == devices
+
+
+@pytest.mark.parametrize(
+    "count, asked, nccl", [(2, "auto", True), (2, "cpu", False), (1, "auto", False)]
+)
+def test_nccl_is_asked_for_only_with_a_gpu_for_each_process(count, asked, nccl, gpus, monkeypatch):
+    gpus(count)
+    for name, value in {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(distributed, "dist", dist := Mock(is_initialized=lambda: False))
+    with distributed.process_group(asked):
+        assert ("nccl" in dist.init_process_group.call_args.args[0]) == nccl
+    if count == 1:
+        with pytest.raises(UserError, match="--nproc-per-node 1, or --device cpu"):
+            device.pick_device(asked)
+
+
+def test_a_run_puts_the_processs_settings_back(monkeypatch):
+    def settings():
+        return torch.get_num_threads(), (torch.tensor(1e-30) * 1e-10).item() == 0, kept[-1]
+
+    kept, during, move_target = [False], [], dqn.move_target
+    monkeypatch.setattr(device, "_keep_freed_memory", kept.append)
+    monkeypatch.setattr(dqn, "move_target", lambda *x: during.append(settings()) or move_target(*x))
+    train(dqn, threads=2)
+    assert during[-1] == (2, True, True) and settings() == (1, False, False)
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_tf32_holds_on_cuda_for_the_run_alone(tf32):
+    with device.tuned_process(CUDA, 1, tf32):
+        assert torch.backends.cuda.matmul.allow_tf32 == tf32 and torch.backends.cudnn.benchmark
+    assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.benchmark
+
+
+def test_make_refuses_a_python_that_is_too_old_and_replaces_the_venv_that_one_left():
+    def make(python):
+        command = ["make", "-f", ROOT / "Makefile", f"PYTHON={python}", ".venv/installed"]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    Path("requirements.txt").touch(), Path(".venv/bin").mkdir(parents=True)
+    Path(".venv/bin/python").write_text("#!/bin/sh\nexit 1"), Path(".venv/bin/python").chmod(0o755)
+    assert "needs Python 3.11" in make(".venv/bin/python").stderr
+    assert make(sys.executable).returncode == 0 and Path(".venv/bin/python").is_symlink()

@@ -1,0 +1,211 @@
+"""Runs driven from a user's program: stopping, repeating, fine-tuning, loading and exporting."""
+
+import json
+import shutil
+from pathlib import Path
+
+import plainrl
+from algos import a2c, c51, dqn
+from common.command_line import parse_args
+from common.errors import UserError
+from tools import export
+from tools.scripts import import_script
+
+import pytest
+from helpers import (
+    ALL,
+    RELEASE,
+    checkpoint,
+    close,
+    flags_of,
+    metric,
+    needs_box,
+    onnx_actions,
+    same_weights,
+    scripts,
+    train,
+)
+from release.record import RUNS, inputs_for
+
+
+def weights(folder):
+    return checkpoint(folder)["parts"]["agent"]
+
+
+@scripts(*ALL)
+def test_training_scores_stop_a_run_once_there_are_a_hundred(script):
+    env = {"env_id": "toy_envs:Counter-v0", "env_kwargs": {"box": needs_box(script)}}
+    assert train(script, stop_at_train_return=2.0, total_timesteps=128, **env)["steps"] == 128
+    result = script.train(script.Args(resume="run", total_timesteps=999))  # 64 episodes carry over
+    assert (result["steps"], result["stop_reason"]) == (200, "stop_at_train_return")
+    result = script.train(script.Args(resume="run", total_timesteps=264, stop_at_train_return=2.1))
+    assert result["stop_reason"] == "total_timesteps"
+
+
+@scripts(*ALL)
+def test_a_hook_sees_each_evaluation_and_can_stop_the_run(script):
+    seen = []
+
+    def hook(step, metrics):
+        seen.append((step, pytest.approx(metrics["eval/episodic_return"])))
+        return step >= 128
+
+    result = train(script, eval_every=64, on_evaluation=hook)
+    assert (result["steps"], result["stop_reason"], result["run_dir"]) == (
+        128,
+        "on_evaluation",
+        "run",
+    )
+    assert [step for step, _ in seen] == [64, 128, 128] and metric("eval/episodic_return") == seen[
+        :2
+    ]
+
+
+@scripts(*ALL)
+def test_a_runs_config_repeats_it_exactly(script, monkeypatch):
+    first = train(script, seed=7, gamma=0.9, time_feature=True)
+    config = json.loads(Path("run/config.json").read_text())
+    preset = script.PRESETS[config["args"]["preset"]]
+    monkeypatch.setitem(preset, "learning_rate", 0.1)  # as a later release might
+    for args in (script.Args(config="run/config.json"), script.Args(**config["args"])):
+        again = script.train(args)
+        assert (
+            again["run_dir"].startswith("runs/") and again["eval_returns"] == first["eval_returns"]
+        )
+        assert same_weights(weights(again["run_dir"]), weights("run"))
+
+
+def test_typed_flags_beat_a_config_even_at_their_defaults():
+    train(dqn, seed=7, per=True)
+    argv = ["--config=run", "--seed=1", "--no-per", "--run-dir=b"]
+    dqn.train(parse_args(dqn.Args, dqn.PRESETS, argv))
+    saved = checkpoint("b")["args"]
+    assert (saved["seed"], saved["per"], saved["hidden_size"]) == (1, False, 16)
+    with pytest.raises(UserError, match="--per-alpha has no effect"):
+        dqn.train(dqn.Args(config="b", per_alpha=0.9))
+    args = json.loads(Path("run/config.json").read_text())["args"]
+    assert dqn.train(dqn.Args(**args | {"run_dir": "c", "seed": 2}))["run_dir"] == "c"
+
+
+def test_a_released_config_repeats_with_what_its_run_did():
+    shutil.copytree(RELEASE / "a2c-images-agent", "old")
+    args = json.loads(Path("old/config.json").read_text())["args"]
+    for given in ({"config": "old"}, args):
+        with pytest.raises(UserError, match="--trust"):
+            a2c.train(a2c.Args(**given))
+        folder = a2c.train(a2c.Args(**given, trust=True))["run_dir"]
+        assert checkpoint(folder)["args"]["initial_std"] == 1
+
+
+def test_a_received_configs_args_import_and_send_nothing():
+    train(dqn, "sent", env_id="odd_envs:Plain")
+    args = json.loads(Path("sent/config.json").read_text())["args"]
+    assert dqn.train(dqn.Args(**args | {"run_dir": "own"}))
+    shutil.rmtree("sent")
+    with pytest.raises(UserError, match="--trust"):
+        dqn.train(dqn.Args(**args))
+    result = dqn.train(dqn.Args(**args | {"trust": True, "track": True}))
+    assert not checkpoint(result["run_dir"])["args"]["track"] and not Path("sent").exists()
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("flags.json", '\ufeff{"total-timesteps": 6.4e1, "--gamma": 0.5, "per": true, "seed": 3}'),
+        (
+            "flags.txt",
+            "\ufeff# mine\r\n--total-timesteps 64 \\\r\n--gamma=0.5  # low\r\n--per --seed 3",
+        ),
+    ],
+)
+def test_a_small_file_of_flags(name, text):
+    Path(name).write_bytes(text.encode())
+    dqn.train(dqn.Args(config=name, seed=4, run_dir="run"))
+    saved = checkpoint()["args"]
+    assert [saved[flag] for flag in ("total_timesteps", "gamma", "per", "seed")] == [
+        64,
+        0.5,
+        True,
+        4,
+    ]
+
+
+@pytest.mark.parametrize(
+    "name, text, cause",
+    [
+        ("a.json", '{"gama": 1}', "'gama', which is not a flag"),
+        ("a.json", '{"gamma": "0,9"}', "--gamma must be"),
+        ("a.json", '{"per_alpha": 1}', "no effect without --per"),
+        ("a.json", '{"run_dir": "elsewhere"}', "can't set run_dir"),
+        ("a.json", '{"env_id": "os:getcwd", "trust": true}', "--trust"),
+        ("a.json", '{"format": 1, "algo": "ppo", "args": {}}', "belongs to ppo"),
+        ("a.yaml", "gamma: 0.9", "must be JSON, or flags as typed"),
+    ],
+)
+def test_a_file_of_flags_that_is_wrong_is_refused(name, text, cause):
+    Path(name).write_text(text)
+    with pytest.raises(UserError, match=cause):
+        dqn.train(dqn.Args(config=name))
+    assert len(list(Path().iterdir())) == 1
+
+
+@scripts(*ALL)
+def test_init_from_starts_with_the_other_runs_weights_and_statistics(script):
+    train(script, "first")
+    frozen = flags_of(
+        script, learning_rate=0.0, actor_learning_rate=0.0, fraction_learning_rate=0.0
+    )
+    steps = 4 if hasattr(script, "Rollout") else 128  # a rollout moves the statistics a little
+    train(script, init_from="first", seed=2, total_timesteps=steps, **frozen)
+    first, parts = weights("first"), checkpoint()["parts"]
+    for network in (parts["agent"], parts.get("target", parts["agent"])):
+        for name in first:
+            if not name.endswith(("watched", "batches")) and "moments" not in name:
+                close(network[name], first[name], f"{name} is not inherited, or has moved")
+    assert parts["agent"].get("obs_moments.batches", 9) == 9
+    shutil.rmtree("first")
+    assert script.train(script.Args(resume="run", total_timesteps=192))["steps"] == 192
+
+
+def test_a_fine_tuned_agent_starts_at_the_score_that_it_had():
+    env = {"env_id": "own_envs:Match", "eval_episodes": 16}
+    assert train(dqn, "easy", total_timesteps=1600, learning_rate=1e-2, **env)["eval_return"] == 1
+    env |= {"env_kwargs": {"prize": 5}, "total_timesteps": 40, "seed": 2}
+    assert train(dqn, init_from="easy", **env)["eval_return"] == 5
+    assert train(dqn, "cold", **env)["eval_return"] < 4
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ({"hidden_size": 32}, r"torso.layers.0.weight is \(16, 4\) there and \(32, 4\) here"),
+        ({"env_id": "Acrobot-v1"}, r"obs_shape \(4,\), and this env \(6,\)"),
+        ({"dueling": True}, r"head.value.hidden.weight is missing there and \(16, 16\) here"),
+    ],
+)
+def test_init_from_names_the_shapes_that_do_not_fit(flags, cause):
+    train(dqn, "first", total_timesteps=4)
+    with pytest.raises(UserError, match=cause):
+        train(dqn, init_from="first/best.pt", **flags)
+    assert not Path("run").exists()
+
+
+def test_init_from_keeps_this_runs_grid():
+    train(c51, "first", total_timesteps=4)
+    train(c51, init_from="first", total_timesteps=4, v_max=7.0)
+    assert c51.load("run").atoms[-1] == 7
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_any_run_loads_and_exports_for_any_batch_size(name):
+    path = RELEASE / name / "best.pt"
+    agent, obs = plainrl.load(path), inputs_for(path)
+    expected = import_script(name.split("-")[0]).load(path).act(obs)
+    close(agent.act(obs), expected, "plainrl.load picks another script", 0)
+    for rows in (slice(1), slice(None)):
+        close(onnx_actions(path, obs[rows]), expected[rows], "the export differs from act", 1e-4)
+
+
+def test_a_run_is_not_exported_as_python():
+    with pytest.raises(UserError, match="--onnx"):
+        export.main([str(RELEASE / "dqn-vectors")])

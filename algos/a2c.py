@@ -310,22 +310,21 @@ def make_encoder(spec: Spec, args: Args) -> nn.Sequential:
 
 
 class MixedEncoder(nn.Module):
-    """For images packed beside a vector: an encoder for each image, then a layer over them all."""
+    """For images packed before a vector: an encoder for each of them, then a layer over all."""
 
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.shapes, sizes = spec.images, [math.prod(shape) for shape in spec.images]
-        self.sizes = [*sizes, spec.obs_shape[0] - spec.mask_size - sum(sizes)]
-        images = [Spec(obs_shape=shape, num_actions=spec.num_actions) for shape in spec.images]
-        self.encoders = nn.ModuleList(make_encoder(image, args) for image in images)
-        width = len(images) * args.hidden_size + self.sizes[-1]
-        self.joint = orthogonal(nn.Linear(width, args.hidden_size))
+        rest = spec.obs_shape[0] - spec.mask_size - sum(math.prod(shape) for shape in spec.images)
+        self.shapes = [*spec.images, (rest,)] if rest else [*spec.images]
+        parts = [Spec(obs_shape=shape, num_actions=spec.num_actions) for shape in self.shapes]
+        self.encoders = nn.ModuleList(make_encoder(part, args) for part in parts)
+        self.joint = orthogonal(nn.Linear(len(parts) * args.hidden_size, args.hidden_size))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        *images, vector = inputs.split(self.sizes, dim=1)
-        parts = zip(self.encoders, images, self.shapes, strict=True)
-        features = [encoder(image.unflatten(1, shape)) for encoder, image, shape in parts]
-        return self.joint(torch.cat([*features, vector], dim=1)).relu()
+        pieces = inputs.split([math.prod(shape) for shape in self.shapes], dim=1)
+        parts = zip(self.encoders, pieces, self.shapes, strict=True)
+        features = [encoder(piece.unflatten(1, shape)) for encoder, piece, shape in parts]
+        return self.joint(torch.cat(features, dim=1)).relu()
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:

@@ -31,14 +31,15 @@ def _read_value(text: str, kind: Any) -> Any:
 
 
 def _value_rule(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
-    metavar = {int: "INT", float: "FLOAT", dict: "JSON"}.get(get_origin(info.type) or info.type)
+    kind = dict if info.type == dict[str, Any] | None else info.type  # which tyro would take apart
+    metavar = {int: "INT", float: "FLOAT", dict: "JSON"}.get(get_origin(kind) or kind)
     if get_origin(info.type) is Literal:
         metavar = "{" + ",".join(map(str, get_args(info.type))) + "}"
     return metavar and tyro.constructors.PrimitiveConstructorSpec(
         nargs=1,
         metavar=metavar,
         instance_from_str=lambda words: _read_value(words[0], info.type),
-        is_instance=lambda value: value is not None,
+        is_instance=lambda value: value is not None or kind is dict,
         str_from_instance=lambda value: [str(value)],
     )
 

@@ -28,6 +28,7 @@ _Precision = Literal["auto", "float32", "bfloat16"]
 UNLESS_PRESET = {"terminal_on_life_loss": False, "precision": "auto"}
 ADDED_FLAGS = {"initial_std": 1.0}  # what a run did that was saved before the flag existed
 HARDWARE_FLAGS = ("device", "precision", "threads")
+_PER_COMMAND = ("resume", "max_minutes")
 _FREE_ON_RESUME = {
     *(*HARDWARE_FLAGS, "compile", "buffer_device", "resume", "total_timesteps", "max_minutes"),
     *("stop_at_return", "eval_every", "eval_episodes", "eval_epsilon", "checkpoint_minutes"),
@@ -45,7 +46,7 @@ class RunArgs:
     wrappers: list[str] = field(default_factory=list)  # innermost first: "module:Name(arguments)"
     num_envs: Count = PRESET  # envs that each process steps together
     env_workers: Whole = 0  # processes to step them in, for an env that is slow
-    channels: Literal["auto", "first", "last", "flat"] = "auto"  # an image's axis for its planes
+    channel_order: Literal["auto", "first", "last", "flat"] = "auto"  # where images have planes
     time_feature: bool = False  # append the steps elapsed in the episode, times 0.001
     action_mask: bool = False  # a2c and ppo: take only the actions that info["action_mask"] allows
     terminal_on_life_loss: bool = PRESET  # Atari: stop bootstrapping when a life is lost
@@ -161,14 +162,13 @@ def apply_preset(args: ArgsT, presets: Presets, spec: Spec) -> ArgsT:
 def apply_saved(args: ArgsT, saved: Mapping[str, Any], presets: Presets) -> ArgsT:
     """A resumed run keeps its own flags, but for those that don't change what it learns."""
     given = {name: getattr(args, name) for name in given_flags(args)}
-    for name, value in given.items():
-        if name not in _FREE_ON_RESUME and value != saved.get(name):
+    given = {name: x for name, x in given.items() if x != saved.get(name) or name in _PER_COMMAND}
+    for name in given:
+        if name not in _FREE_ON_RESUME:
             raise UserError(
                 f"{flag_name(name)} can't change on --resume: the run has {saved.get(name)}. "
                 "Leave it out, or start a new run"
             )
-    if given.get("total_timesteps") == saved["total_timesteps"]:
-        del given["total_timesteps"]
     newer_flags = {**presets.get(saved["preset"], {}), **ADDED_FLAGS}
     return build_args(
         type(args), {**newer_flags, **saved, "max_minutes": None, **given}, set(given)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ def read_metrics(path: Path) -> tuple[list[str], list[Row]]:
             step, seconds, name, value = (cells[place].strip() for place in places)
             if delimiter == ";":  # from a spreadsheet whose decimal mark is the comma
                 seconds, value = seconds.replace(",", "."), value.replace(",", ".")
+            step = re.sub(r"[.,]00?$", "", step)  # three zeros could be a thousand
             own = [cell for place, cell in enumerate(cells) if place not in places]
             cells = [step, seconds, name, value, *own]
             rows.append(Row(int(step), float(seconds), name, float(value), cells))

@@ -1,5 +1,6 @@
 """Whether a run's saved flags are the user's own word, or only a received file's."""
 
+import glob
 import hashlib
 import json
 import os
@@ -34,11 +35,16 @@ def is_own(folder: Path, flags: Mapping[str, Any]) -> bool:
         # config.json. A copy's ctime is the time of the copying, and can't be set.
         [events] = folder.glob("events.out.tfevents.*")
         delay = (folder / "config.json").stat().st_ctime - float(events.name.split(".", 3)[3])
-        return -0.1 < delay < 2 and Path(flags.get("run_dir", "")).samefile(folder)
+        place = Path(flags.get("run_dir", ""))
+        return -0.1 < delay < 2 and (
+            folder.resolve().match(glob.escape(str(place))) or place.samefile(folder)
+        )
     return False
 
 
-def check_received(source: object, flags: Mapping[str, Any], typed: Collection[str]) -> None:
+def check_received(
+    source: object, flags: Mapping[str, Any], typed: Collection[str], *, trust: bool
+) -> None:
     """Refuse flags that would import a module or reach a file, unless the user typed them."""
     risky = {
         "env_id": ":" in str(flags.get("env_id")),
@@ -46,10 +52,10 @@ def check_received(source: object, flags: Mapping[str, Any], typed: Collection[s
         "env_kwargs": re.search(r"[:/\\]|\.[A-Za-z_]", " ".join(_texts(flags.get("env_kwargs")))),
     }
     for name, is_risky in risky.items():
-        if is_risky and name not in typed and "trust" not in typed:
+        if is_risky and name not in typed and not trust:
             raise UserError(
                 f"{source} was not made here, and its {flag_name(name)} {flags[name]} can run "
-                "code: type that flag yourself, or add --trust"
+                "code: type that flag yourself, or add --trust (in Python, trust=True)"
             )
 
 

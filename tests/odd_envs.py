@@ -108,6 +108,12 @@ class Worded(Plain):
         return {"image": np.zeros((7, 7, 3), np.uint8), "mission": "get to the goal"}
 
 
+class Older(Plain):
+    def reset(self, *, seed=None, options=None):
+        self.np_random, self.time = np.random.RandomState(seed), 0
+        return self.observe(), {}
+
+
 class Long(Plain):
     length = 15_000
 

@@ -123,6 +123,10 @@ def test_a_simulator_that_opens_once_trains_evaluates_resumes_and_plays(script):
     assert script.train(script.Args(resume="run", total_timesteps=160))["steps"] == 160
 
 
+def test_an_env_may_keep_numpys_older_generator():
+    assert train_on(dqn, "Older", num_envs=1, eval_every=64)["eval_return"] == 5
+
+
 def test_a_second_instance_that_fails_points_to_one_env_and_leaves_none_open():
     with pytest.raises(AssertionError, match="--num-envs 1"):
         train_on(dqn, "Once")
@@ -172,9 +176,9 @@ def test_ends_and_rewards_may_be_arrays_of_one(script):
 )
 def test_a_boards_planes_are_found_and_printed(shape, channels, planes, capsys):
     kwargs = shows(0, 1, shape, 0, 1, dtype="int8")
-    train_on(dqn, "Shows", env_kwargs=kwargs, channels=channels, total_timesteps=4)
+    train_on(dqn, "Shows", env_kwargs=kwargs, channel_order=channels, total_timesteps=4)
     assert checkpoint()["spec"]["obs_shape"] == planes
-    assert "as {} planes of {}x{}; --channels".format(*planes) in capsys.readouterr().err
+    assert "as {} planes of {}x{}; --channel-order".format(*planes) in capsys.readouterr().err
 
 
 def test_a_saved_agent_keeps_its_reading():
@@ -185,12 +189,15 @@ def test_a_saved_agent_keeps_its_reading():
     assert prepare_obs(board, space, spec=as_released).nonzero().tolist() == [[0, 2, 12, 1]]
 
     kwargs = shows(0, 1, [13, 8, 8], 0, 1, dtype="int8")
-    train_on(dqn, "Shows", env_kwargs=kwargs, channels="last", total_timesteps=4)
+    train_on(dqn, "Shows", env_kwargs=kwargs, channel_order="last", total_timesteps=4)
     saved = checkpoint()
-    del saved["spec"]["channels"], saved["args"]["channels"]  # which leaves what that release saved
+    del (
+        saved["spec"]["channels"],
+        saved["args"]["channel_order"],
+    )  # which leaves what that release saved
     torch.save(saved, "run/checkpoint.pt")
     config = Path("run/config.json")
-    config.write_text(config.read_text().replace('"channels": "last",', ""))
+    config.write_text(config.read_text().replace('"channel_order": "last",', ""))
     assert dqn.train(dqn.Args(resume="run", total_timesteps=8))["eval_return"] == 5
     assert checkpoint()["spec"]["obs_shape"] == (8, 13, 8) and play.play(play.Options(Path("run")))
 

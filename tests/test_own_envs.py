@@ -15,6 +15,7 @@ from common.errors import RunError, UserError
 from common.spaces import Reading, prepare_obs
 from tools import play
 
+import gymnasium as gym
 import own_envs
 import pytest
 import torch
@@ -95,12 +96,26 @@ def test_args_takes_a_callable(factory, resumes_by_name):
     assert dqn.train(dqn.Args(resume="run", env_id=factory, total_timesteps=300))["steps"] == 300
 
 
+def test_a_class_given_from_python_does_not_come_back_as_its_registered_namesake(monkeypatch):
+    namesake = gym.envs.registration.EnvSpec("Match-v0", own_envs.Match, kwargs={"prize": 100})
+    monkeypatch.setitem(gym.registry, "Match-v0", namesake)
+    scores = train(dqn, env_id=own_envs.Match, eval_episodes=9)["eval_returns"]
+    assert play_again(dqn) == scores and max(scores) == 1
+
+
+def test_wrappers_whose_statistics_would_be_lost_get_a_warning(capsys):
+    train(dqn, wrappers=["NormalizeReward", "NormalizeObservation"])
+    assert capsys.readouterr().err.count("statistics start afresh") == 2
+
+
 def test_a_class_is_not_mistaken_for_a_stock_env_and_a_registered_name_keeps_its_limit():
     Path("named.py").write_text(
-        "import gymnasium as gym\nfrom own_envs import Halves as Named, Match as CartPole\n"
+        "import gymnasium as gym\n"
+        "from own_envs import Halves as Named, Match as CartPole\nPong = CartPole\n"
         "gym.register('Named-v0', Named, max_episode_steps=4)"
     )
-    assert Envs("named:CartPole").spec.num_actions == 3
+    Envs("Pong").close()  # which registers the games
+    assert Envs("named:CartPole").spec.num_actions == Envs("named:Pong").spec.num_actions == 3
     assert Envs("named:Named").backend.facts.has_time_limit
     assert Envs("own_envs:Match", env_kwargs={"max_episode_steps": 3}).backend.facts.has_time_limit
 
@@ -119,7 +134,8 @@ def test_a_class_is_not_mistaken_for_a_stock_env_and_a_registered_name_keeps_its
         ({"action_mask": True, "env_id": "own_envs:Masked"}, "masked actions: use a2c or ppo"),
         ({"env_id": "own_envs:Dials"}, "MultiBinary actions: use a2c or ppo"),
         ({"capture_video": True, "env_id": "odd_envs:Plain"}, "render mode"),
-        ({"channels": "last"}, "no effect"),
+        ({"capture_video": True, "env_id": "own_envs:make_match"}, "must take render_mode"),
+        ({"channel_order": "last"}, "no effect"),
     ],
 )
 def test_what_a_script_cannot_do_is_refused(flags, cause):
@@ -184,7 +200,7 @@ def test_the_first_ratio_is_one_under_a_mask(script):
 
 @scripts(*POLICY)
 def test_an_image_in_a_dict_is_convolved_beside_the_vector(script, capsys):
-    assert learn(script, "Camera", 4096, learning_rate=1e-3, num_envs=8) == 1
+    assert learn(script, "Camera", 6144, learning_rate=1e-3, hidden_size=128) == 1
     assert "observation['camera'] (6, 8, 3) as 3 planes of 6x8" in capsys.readouterr().err
     agent, env = script.load("run"), own_envs.Camera()
     assert any(isinstance(layer, torch.nn.Conv2d) for layer in agent.modules())
@@ -193,9 +209,10 @@ def test_an_image_in_a_dict_is_convolved_beside_the_vector(script, capsys):
     assert script.Args.algo == "a2c" or onnx_actions("run", obs) == env.cue
 
 
-@scripts("dqn", "ddpg")
+@scripts("dqn", "ddpg", "ppo")
 def test_a_script_that_flattens_an_image_says_so(script, capsys):
-    train(script, env_id="own_envs:Camera", env_kwargs={"box": needs_box(script)})
+    flags = {"preset": "control"} if script.Args.algo == "ppo" else {}
+    train(script, env_id="own_envs:Camera", env_kwargs={"box": needs_box(script)}, **flags)
     assert capsys.readouterr().err.count("the image observation['camera'] is flattened") == 1
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import plainrl
-from algos import a2c, c51, dqn
+from algos import a2c, c51, dqn, ppo
 from common.command_line import parse_args
 from common.errors import UserError
 from tools import export
@@ -85,6 +85,29 @@ def test_typed_flags_beat_a_config_even_at_their_defaults():
         dqn.train(dqn.Args(config="b", per_alpha=0.9))
     args = json.loads(Path("run/config.json").read_text())["args"]
     assert dqn.train(dqn.Args(**args | {"run_dir": "c", "seed": 2}))["run_dir"] == "c"
+
+
+def test_another_preset_replaces_what_a_configs_preset_set():
+    train(ppo, env_id="Pendulum-v1", num_steps=16)
+    ppo.train(ppo.Args(config="run", preset="paper", run_dir="b"))
+    saved = checkpoint("b")["args"]
+    assert (saved["learning_rate"], saved["num_minibatches"], saved["num_steps"]) == (3e-4, 32, 16)
+
+
+def test_a_config_goes_with_resume_and_a_resumed_runs_config_starts_afresh():
+    train(dqn, "first", env_id="odd_envs:Plain")
+    dqn.train(dqn.Args(config="first", run_dir="run"))
+    assert dqn.train(dqn.Args(config="first", resume="run", total_timesteps=300))["steps"] == 300
+    args = json.loads(Path("run/config.json").read_text())["args"]
+    result = dqn.train(dqn.Args(**args | {"resume": "run", "total_timesteps": 320}))
+    assert (result["run_dir"], result["steps"]) == ("run", 320)
+    result = dqn.train(dqn.Args(**args | {"env_kwargs": {"box": False}}))
+    assert result["run_dir"].startswith("runs/") and result["steps"] == 300
+
+
+def test_args_written_out_by_hand_are_not_taken_for_a_received_runs():
+    flags = {"preset": "control", "exp_name": "a", "threads": 1, "precision": "float32"}
+    assert train(ppo, env_id="odd_envs:Plain", network="mlp", eval_every=0, **flags)["steps"] == 256
 
 
 def test_a_released_config_repeats_with_what_its_run_did():
@@ -188,6 +211,12 @@ def test_init_from_names_the_shapes_that_do_not_fit(flags, cause):
     with pytest.raises(UserError, match=cause):
         train(dqn, init_from="first/best.pt", **flags)
     assert not Path("run").exists()
+
+
+def test_init_from_takes_a_typed_spread():
+    train(ppo, "first", env_id="Pendulum-v1", total_timesteps=4)
+    train(ppo, env_id="Pendulum-v1", init_from="first", total_timesteps=4, initial_std=0.1)
+    close(ppo.load("run").log_std.exp(), [0.1], "the first run's spread is kept", 0.01)
 
 
 def test_init_from_keeps_this_runs_grid():

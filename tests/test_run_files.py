@@ -1,6 +1,7 @@
 """Run folders that were edited, saved again by other programs, or received from someone else."""
 
 import json
+import re
 import shutil
 import sys
 import time
@@ -41,6 +42,7 @@ RESAVED = {
     "reversed": lambda text: "\n".join([text.split()[0], *text.split()[:0:-1]]),
     "semicolons": lambda text: text.replace(",", ";"),
     "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
+    "steps with a point": lambda text: re.sub(r"(?m)^(\d+),", r"\1.0,", text),
     "tabs": lambda text: text.replace(",", "\t"),
     "quotes": each_line(lambda line: '"' + line.replace(",", '","') + '"'),
     "a first column": each_line(lambda line: f"mine,{line}"),
@@ -172,7 +174,7 @@ def test_a_received_folders_wrappers_and_paths_need_the_users_word_too(flags):
         USES["play"]()
 
 
-def test_a_run_that_release_0_1_made_here_needs_no_word():
+def test_a_run_that_release_0_1_made_here_needs_no_word(monkeypatch):
     shutil.copytree(RELEASE / "c51-images", "c51-images")  # where its config says that it was made
     events = Path(f"c51-images/events.out.tfevents.{time.time() - 3600:.6f}")
     events.touch()
@@ -181,7 +183,8 @@ def test_a_run_that_release_0_1_made_here_needs_no_word():
     events.rename(
         f"c51-images/events.out.tfevents.{Path('c51-images/config.json').stat().st_ctime:.6f}"
     )
-    assert c51.train(c51.Args(resume="c51-images"))["steps"] == 128
+    Path("elsewhere").mkdir(), monkeypatch.chdir("elsewhere")
+    assert c51.train(c51.Args(resume="../c51-images"))["steps"] == 128
 
 
 @pytest.mark.parametrize(
@@ -219,6 +222,14 @@ def test_nothing_goes_to_wandb_on_a_received_folders_word(use, monkeypatch, caps
     USES[use](track=True)
     assert wandb.init.call_args.kwargs["entity"] is None
     assert wandb.init.call_args.kwargs["id"] != senders_id
+
+
+def test_tracking_can_be_turned_off_in_config_json(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    train(dqn, track=True, total_timesteps=8)
+    edit_config(track=False)
+    dqn.train(dqn.Args(resume="run"))
+    assert wandb.init.call_count == 1
 
 
 def test_a_received_checkpoint_cannot_ask_for_a_huge_network():

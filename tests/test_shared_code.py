@@ -118,7 +118,7 @@ def test_imports_point_one_way_and_private_names_stay_at_home(path):
         if here[0] == "common":
             assert LAYERS.index(module[1]) <= LAYERS.index(here[1]), module
     text = path.read_text()
-    own = set(re.findall(r"(?:def |self\.)(_\w+)", text)) | {"_replace", "_make"}
+    own = set(re.findall(r"(?:def |self\.)(_\w+)", text)) | {"_replace", "_make", "_exit"}
     reached = re.findall(r"(?<!torch\.cpu)\.(_[a-z]\w*)(?![\w ]* import)", text)
     assert set(reached) <= own
 

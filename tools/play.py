@@ -89,8 +89,8 @@ def env_flags(options: Options, saved: dict[str, Any]) -> dict[str, Any]:
     names = ("env_id", "env_kwargs", "wrappers", "eval_max_steps")
     typed = {name: value for name in names if (value := getattr(options, name)) is not None}
     folder = options.run if options.run.is_dir() else options.run.parent
-    if not (options.trust or is_own(folder, saved)):
-        check_received(options.run, saved, typed)
+    if not is_own(folder, saved):
+        check_received(options.run, saved, typed, trust=options.trust)
     return saved | typed
 
 

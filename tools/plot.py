@@ -86,7 +86,8 @@ def draw_env(axes: Any, by_label: dict[str, list[Record]], looks: Any, options: 
     for grid, low, high, colour in bands:
         axes.fill_between(grid, low, high, color=colour, alpha=0.15, linewidth=0)
     if handles:
-        below = {"loc": "upper left", "bbox_to_anchor": (0, -0.18)} if len(handles) > INSIDE else {}
+        below = {"loc": "upper left", "bbox_to_anchor": (0, 0), "borderaxespad": 5}  # in ems
+        below = below if len(handles) > INSIDE else {}
         axes.legend(handles, labels, fontsize="small", frameon=False, **below)
 
 
@@ -103,7 +104,7 @@ def draw(groups: Groups, options: Options) -> None:
     columns = min(len(groups), 2 if len(groups) <= 4 else 4)
     rows = math.ceil(len(groups) / columns)
     with matplotlib.rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(6.4 * columns, (3.8 + 0.2 * lines) * rows), layout="constrained")
+        figure = Figure(figsize=(6.4 * columns, (3.8 + 0.22 * lines) * rows), layout="constrained")
         for index, (env, by_label) in enumerate(groups.items(), 1):
             axes = figure.add_subplot(rows, columns, index)
             draw_env(axes, by_label, looks, options)

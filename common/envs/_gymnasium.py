@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -112,7 +113,7 @@ class GymEnvs:
             if done:
                 info = dict(info or {})  # the reset may reuse it
                 if len(self.envs) == 1:
-                    self._before_reset = env.np_random.bit_generator.state
+                    self._before_reset = self._random_bits().state
                 obs = self._start(index, None)
             elif self._spec.mask_size:
                 self._first_allowed(obs)
@@ -127,11 +128,18 @@ class GymEnvs:
         return self._before_reset
 
     def restart(self, bookmark: Any) -> np.ndarray:
-        self.envs[0].np_random.bit_generator.state = bookmark
+        self._random_bits().state = bookmark
         return self._start(0, None)[None]
 
     def doubts(self) -> dict[str, str]:
-        return self._encode.doubts()
+        doubts = self._encode.doubts()
+        for layer in _layers(self.envs[0]):
+            if isinstance(layer, gym.wrappers.NormalizeReward | gym.wrappers.NormalizeObservation):
+                doubts[type(layer).__name__] = (
+                    f"{type(layer).__name__}'s statistics start afresh in each env and are not "
+                    "saved, which spoils scores and saved agents: leave the scaling to the script"
+                )
+        return doubts
 
     def render(self) -> np.ndarray:
         if self.envs[0].render_mode != "rgb_array":
@@ -148,6 +156,10 @@ class GymEnvs:
         with ExitStack() as stack:  # one that fails to close keeps no other open
             while self.envs:
                 stack.callback(self.envs.pop().close)
+
+    def _random_bits(self) -> Any:
+        """The first env's, unless it has put another kind of generator in Gymnasium's place."""
+        return getattr(self.envs[0].np_random, "bit_generator", SimpleNamespace(state=None))
 
     def _start(self, index: int, seed: int | None) -> np.ndarray:
         env, self._elapsed[index] = self.envs[index], 0

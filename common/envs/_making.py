@@ -49,16 +49,18 @@ def _import_module(name: str, flag: str) -> Any:
 
 
 def _find_factory(env_id: str) -> Callable[..., Any] | None:
-    """The class or function that `module:name` names, unless the module registers that name."""
+    """The class or function that `module:name` names.
+
+    An id that the module registers under the same name comes first, unless `name` ends in ().
+    """
     module, _, name = env_id.partition(":")
     if not name:
         return None
     found = _import_module(module, "--env-id")
     for spec in gym.registry.values():
-        stock = isinstance(spec.entry_point, str) and spec.entry_point.startswith("gymnasium.")
-        if spec.name == name and not stock:
+        if spec.name == name and not str(spec.entry_point).startswith(("gymnasium.", "ale_py")):
             return None
-    for part in name.split("."):
+    for part in name.removesuffix("()").split("."):
         found = getattr(found, part, None)
     if not callable(found) and (module == "__main__" or "<" in name):
         raise UserError(f"{env_id} was given from Python: give it again, or give its --env-id")
@@ -129,6 +131,8 @@ def make_env(
         else:
             env = _make_registered(str(env_id), env_kwargs)
     except Exception as error:
+        if isinstance(error, TypeError) and "render_mode" in str(error):
+            raise UserError(f"to be shown or recorded, {env_id} must take render_mode") from error
         needs_some = isinstance(error, TypeError) and "required" in str(error)
         if isinstance(error, UserError) or not (env_kwargs or needs_some):
             raise  # a fault in the env itself, whose author needs the traceback

@@ -29,7 +29,6 @@ from ..metrics import COLUMNS
 from ..trust import seal
 from ._logs import Logs
 from ._meter import Meter
-from ._resuming import run_folder
 
 
 class Folder:
@@ -179,6 +178,10 @@ def _make_folder(args: RunArgs) -> Path:
     return folder
 
 
+def run_folder(path: str) -> Path:
+    return Path(path).parent if Path(path).name == "checkpoint.pt" else Path(path)
+
+
 def _never_started(folder: Path) -> bool:
     """Whether all that it holds is what a run writes before its first checkpoint."""
     early = r"(config\.json|metrics\.csv)(\.partial)?|checkpoint\.pt\.partial|events\.out\..*|wandb"
@@ -203,7 +206,7 @@ def _describe_run(args: RunArgs) -> dict[str, Any]:
         "format": FORMAT,
         "algo": args.algo,
         "script": script_file(args).stem,
-        "args": flag_values(args),
+        "args": flag_values(args) | {"resume": None},  # so that they start a run like this one
         "hardware": hardware_name(torch.device(args.device)),
         "versions": versions,
         "git_commit": commit,

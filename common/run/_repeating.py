@@ -1,6 +1,7 @@
 """Flags from a file: --config, or a run's saved flags given to `Args` whole."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,14 +19,6 @@ class Repeated(NamedTuple):
     values: dict[str, Any]  # every flag that beats the preset
     typed: set[str]  # those that must have an effect
     labels: set[str]  # those that the first run's user typed
-
-
-def is_record(args: RunArgs) -> bool:
-    """Whether these are `Args(**config["args"])`. Release 0.1's have no `origin` to show it."""
-    resolved = ("preset", "run_dir", "exp_name", "threads", "precision", "network", "eval_every")
-    typed_on_a_command_line = "_given" in vars(args)
-    whole = all(getattr(args, name) is not None for name in resolved) and args.device != "auto"
-    return bool(args.origin) or (whole and not typed_on_a_command_line)
 
 
 def _read_flags(path: Path, args: RunArgs, presets: Presets) -> tuple[dict[str, Any], Any]:
@@ -46,37 +39,49 @@ def _read_flags(path: Path, args: RunArgs, presets: Presets) -> tuple[dict[str, 
     return config["args"] | {"device": device}, config
 
 
+def _own_record(args: RunArgs) -> tuple[bool, set[str]]:
+    """Whether `Args(**config["args"])` come from a run of the user's, and which were added."""
+    folder = Path(str(args.origin)[33:] if args.origin else args.run_dir or "")
+    own = False
+    with suppress(UserError):
+        saved = read_config(folder)["args"]
+        own = saved.get("origin") == args.origin and is_own(folder, saved)
+    in_place = Path(args.run_dir or "") == folder and (
+        args.origin or (folder / "config.json").exists()
+    )
+    added = {"trust", "on_evaluation"} | (set() if in_place else {"run_dir"})
+    if args.resume and (in_place or not args.run_dir):
+        added.add("resume")
+    return own, added & given_flags(args)
+
+
 def repeat(args: RunArgs, presets: Presets) -> Repeated:
     """A file is trusted no more than a received folder, unless it lies in a run of the user's."""
     known, typed = flag_values(args), given_flags(args)
     if args.config:
         path = Path(args.config, "config.json") if Path(args.config).is_dir() else Path(args.config)
-        source, folder, (flags, config) = str(path), path.parent, _read_flags(path, args, presets)
+        source, (flags, config) = str(path), _read_flags(path, args, presets)
+        own = config is not None and is_own(path.parent, flags)
     else:
-        source, flags, config = "the run that these flags come from", known, {}
-        folder = Path(str(args.origin)[33:] if args.origin else str(args.run_dir))
-        taken = (
-            Path(args.run_dir or "") == folder if args.origin else (folder / "config.json").exists()
-        )
-        typed = {"trust", "on_evaluation", *([] if taken else ["run_dir", "resume"])} & typed
+        source, flags, config = "the run that these Args come from", known, {}
+        own, typed = _own_record(args)
     if unknown := flags.keys() - known.keys():
         raise UserError(f"{source} has {min(unknown)!r}, which is not a flag of {args.algo}")
 
-    if not args.trust:
-        typed -= {"trust"}
-    own = config is not None and is_own(folder, flags)
     if not own:
-        check_received(source, flags, typed)
-    # Only --trust can vouch for a file of flags, and nothing for another run's account on W&B.
+        check_received(source, flags, typed, trust=args.trust)
+    # --trust can vouch for a file of flags, but not for another run's account on W&B.
     dropped = () if own or (config is None and args.trust) else TRACKING_FLAGS
     if dropped and flags.get("track") and "track" not in typed:
-        say(f"Nothing goes to W&B on the word of {source}: add --track for that")
+        say(f"Nothing goes to W&B on the word of {source}: use --config with --track for that")
     if config is None and (wrong := flags.keys() & _NEVER_REPEATED):
         raise UserError(f"{source} can't set {min(wrong)}: type that flag yourself")
     flags = {name: x for name, x in flags.items() if name not in (*_NEVER_REPEATED, *dropped)}
-    if config is not None:
+    labels = set(flags) if config is None else set(config.get("given", [])) & flags.keys()
+    if config and "preset" in typed and args.preset != flags.get("preset"):
+        flags = {name: flags[name] for name in labels}  # the rest came from the old preset
+    elif config is not None:
         for name in ADDED_FLAGS.keys() & known.keys():
             flags[name] = ADDED_FLAGS[name] if flags.get(name) is None else flags[name]
-    labels = set(flags) if config is None else set(config.get("given", [])) & flags.keys()
-    values = flags | {name: known[name] for name in typed}
+    values = flags | {name: known[name] for name in typed - {"config"}}
     return Repeated(values, typed | (labels if config is None else set()), labels)

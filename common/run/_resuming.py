@@ -1,7 +1,6 @@
 """Reading a run's folder to go on with it, and holding new flags to what it can change."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from ..checkpoints import read_checkpoint, read_config
@@ -10,13 +9,10 @@ from ..errors import UserError
 from ..flags import ArgsT, Presets, apply_saved, build_args, flag_name, flag_values, given_flags
 from ..text import say
 from ..trust import TRACKING_FLAGS, check_received, is_own
+from ._folder import run_folder
 from ._logs import check_unlocked
 
 _OF_ONE_COMMAND = ("run_dir", "resume", "origin", "max_minutes", "trust", "config", "on_evaluation")
-
-
-def run_folder(path: str) -> Path:
-    return Path(path).parent if Path(path).name == "checkpoint.pt" else Path(path)
 
 
 def read_resumed(path: str, algo: str) -> list[dict[str, Any]]:
@@ -49,11 +45,9 @@ def resumed_args(args: ArgsT, saved: dict[str, Any], presets: Presets) -> ArgsT:
             raise UserError(f"config.json has {name!r}, which is not a flag of {cls.algo}")
         if value != as_written[name] and name not in _OF_ONE_COMMAND + TRACKING_FLAGS:
             edits[name] = value
-    flags |= config.get("requested", {})
+    flags |= config.get("requested", {}) | ({} if config["args"].get("track") else {"track": False})
     if not saved["is_own"]:
-        if args.trust is False:
-            typed -= {"trust"}
-        check_received(args.resume, flags, typed)
+        check_received(args.resume, flags, typed, trust=args.trust)
         flags |= {name: getattr(cls, name) for name in TRACKING_FLAGS}
         config.pop("id", None)
     if config["args"].get("track") and not flags["track"] and "track" not in typed:

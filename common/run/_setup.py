@@ -5,6 +5,7 @@ import uuid
 from contextlib import ExitStack, closing
 from typing import Any, Generic
 
+import gymnasium as gym
 import torch
 
 from ..device import core_count, has_bfloat16, memory_bytes, pick_device
@@ -12,9 +13,11 @@ from ..distributed import deal_from_leader, process_count, share_from_leader
 from ..envs import Envs
 from ..errors import UserError
 from ..flags import (
+    ADDED_FLAGS,
     HARDWARE_FLAGS,
     ArgsT,
     Presets,
+    RunArgs,
     apply_preset,
     build_args,
     check_types,
@@ -25,8 +28,6 @@ from ..flags import (
 from ..randomness import BUILDING, own_randomness
 from ..spaces import Reading, Spec
 from ._folder import script_file
-from ._repeating import is_record, repeat
-from ._resuming import read_resumed, resumed_args
 from ._scripts import Actions, action_kind, check_actions
 
 _MAX_EVAL_ENVS = 16
@@ -51,6 +52,14 @@ def eval_env_count(episodes: int, num_envs: int, *, atari: bool) -> int:
     return min(episodes, _MAX_EVAL_ENVS, _MAX_EVAL_ENVS if atari else num_envs)
 
 
+def _is_record(args: RunArgs, presets: Presets) -> bool:
+    """Whether these are `Args(**config["args"])`. Release 0.1's have no `origin` to show it."""
+    from_preset = {name for preset in presets.values() for name in preset} - ADDED_FLAGS.keys()
+    resolved = {"preset", "exp_name", "threads", *from_preset}
+    whole = all(getattr(args, name, 0) is not None for name in resolved) and args.device != "auto"
+    return bool(args.origin) or (whole and "_given" not in vars(args))  # as on a command line
+
+
 class Setup(Generic[ArgsT]):
     """Refuses what can't run, and writes nothing. `stack` closes the envs that it opens."""
 
@@ -62,8 +71,13 @@ class Setup(Generic[ArgsT]):
         if args.action_mask:
             check_actions(args.algo, "masked", actions)
         self._spec = Spec(**self.saved["spec"]) if self.saved else None
+        chosen = args.network or presets.get(args.preset or "", {}).get("network")
+        vectors_only = chosen == "mlp"
         self._reading = Reading(
-            args.channels, args.time_feature, args.action_mask, actions == "multi"
+            args.channel_order,
+            args.time_feature,
+            args.action_mask,
+            actions == "multi" and not vectors_only,
         )
         self.args, self.device = args, pick_device(args.device)
         self.envs = self._probe()
@@ -115,16 +129,19 @@ class Setup(Generic[ArgsT]):
         check_types(args, typed)
         if self._factory:
             name = getattr(self._factory, "__qualname__", "<callable>")
-            values["env_id"] = f"{self._factory.__module__}:{name}"
-        if args.config and args.resume:
-            raise UserError("--resume keeps the run's own flags: leave out --config")
-        if args.config or is_record(args):
+            taken = any(spec.name == name for spec in gym.registry.values())
+            values["env_id"] = f"{self._factory.__module__}:{name}{'()' * taken}"
+        if args.config or _is_record(args, presets):
+            from ._repeating import repeat
+
             found, typed, labels = share_from_leader(lambda: repeat(args, presets))
             values = found | ({"env_id": values["env_id"]} if self._factory else {})
             args = build_args(cls, values, set(values))
         else:
             args = build_args(cls, flag_values(args) | {"env_id": values["env_id"]}, typed)
         if resume := args.resume:
+            from ._resuming import read_resumed, resumed_args
+
             self.saved = deal_from_leader(lambda: read_resumed(resume, cls.algo))
             args = resumed_args(args, self.saved, presets)
             typed, labels = given_flags(args), set(self.saved["config"].get("given", []))
@@ -149,7 +166,9 @@ class Setup(Generic[ArgsT]):
         if "total_timesteps" in given_flags(args) and args.total_timesteps < step:
             raise UserError(f"the run is at step {step}: raise --total-timesteps")
         args.only_if(atari, "outside Atari", "terminal_on_life_loss")
-        args.only_if(not atari, "on Atari", "channels", "time_feature", "action_mask", "log_info")
+        args.only_if(
+            not atari, "on Atari", "channel_order", "time_feature", "action_mask", "log_info"
+        )
         values = flag_values(args)
         held = {  # observations in memory at once
             "--batch-size": 2 * values.get("batch_size", 0),

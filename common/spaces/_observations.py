@@ -80,7 +80,9 @@ class Encoder:
         found = {path: _as_image(leaf, channels, _name_of(path)) for path, leaf in leaves.items()}
         images = {path: image for path, image in found.items() if image}
         if reading.channels != "auto" and not any(len(x.shape or ()) > 1 for x in leaves.values()):
-            raise UserError("--channels has no effect on observations without images: leave it out")
+            raise UserError(
+                "--channel-order has no effect on observations without images: leave it out"
+            )
 
         self.notes: list[str] = []  # how it reads them, for the start of a run
         self._flattened: list[str] = []
@@ -103,7 +105,7 @@ class Encoder:
             else:
                 continue
             self.notes.append(
-                f"Reading {_name_of(path)} {leaf.shape} as {how}; --channels sets this"
+                f"Reading {_name_of(path)} {leaf.shape} as {how}; --channel-order sets this"
             )
         size = sum(math.prod(part.shape) for part in self._parts.values()) + extra
         self.fields: dict[str, Any] = {  # of `Spec`
@@ -135,7 +137,7 @@ class Encoder:
         """What the observations so far have lost on their way in, by a key for each part."""
         found = {f"values of {path}": part.doubt() for path, part in self._parts.items()}
         for name in self._flattened:
-            found[name] = f"the image {name} is flattened: new a2c and ppo runs convolve it"
+            found[name] = f"the image {name} is flattened: a2c and ppo convolve it by default"
         return {key: text for key, text in found.items() if text}
 
     def _mask(self, info: Any) -> np.ndarray:

@@ -41,7 +41,7 @@ class Image:
         least_side = 16 if space.dtype.kind == "f" else 5
         self.is_plausible = self._high - self._low <= 255 and min(self.shape[1:]) >= least_side
         if channels != "auto" and not math.isfinite(self._high - self._low):
-            raise UserError(f"--channels {channels} needs finite bounds, not {space}")
+            raise UserError(f"--channel-order {channels} needs finite bounds, not {space}")
         self._least, self._most, self._rounded = math.inf, -math.inf, False
 
     def __call__(self, obs: Any) -> np.ndarray:

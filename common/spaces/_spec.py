@@ -31,7 +31,7 @@ class Spec:
     images: tuple[tuple[int, ...], ...] = ()  # (channels, height, width) of each, from 0 to 255
     time_feature: bool = False
     mask_size: int = 0  # `num_actions` if there is a mask, in which 1 means allowed
-    channels: str = "auto"  # as --channels
+    channels: str = "auto"  # as --channel-order
 
     def __post_init__(self) -> None:
         """Agents work in float32, so bounds are rounded inward to it."""

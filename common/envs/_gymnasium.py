@@ -117,7 +117,7 @@ class GymEnvs:
                 obs = self._start(index, None)
             elif self._spec.mask_size:
                 self._first_allowed(obs)
-            reward = np.asarray(reward, float).item()
+            reward = reward if isinstance(reward, float) else np.asarray(reward, float).item()
             rows.append((obs, next_obs, reward, bool(terminated), done, info))
         all_obs, all_next_obs, rewards, ends, dones, infos = zip(*rows, strict=True)
         self._obs, score = np.array(all_obs), np.array(rewards)

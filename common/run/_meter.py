@@ -170,9 +170,9 @@ class Meter:
         """The mean of each of the user's own figures, over those last infos that have it."""
         figures = {}
         for key in self._info_keys:
-            with suppress(TypeError, ValueError):  # it is missing, or not one number
-                values = [float(np.asarray(x[key]).item()) for x in infos if x and key in x]
-                figures[f"{group}/{key}"] = fmean(values)
+            if values := [info[key] for info in infos if info and key in info]:
+                with suppress(TypeError, ValueError):  # it is not one number
+                    figures[f"{group}/{key}"] = fmean(float(np.asarray(x).item()) for x in values)
             if key in self._args.log_info and f"{group}/{key}" not in figures:
                 self.warn(f"--log-info: an episode's last info has no number under {key!r}")
         return figures

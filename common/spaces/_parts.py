@@ -85,13 +85,13 @@ class Vector:
         self._space, self._name, self._calls = space, name, 0
         self.shape: tuple[int, ...] = (int(gym.spaces.flatdim(space)),)
         self._least, self._most = np.full(self.shape, np.inf), np.full(self.shape, -np.inf)
-        self._lost_integer = 0
+        self._lost_integer, self._is_box = 0, isinstance(space, gym.spaces.Box)
 
     def __call__(self, obs: Any) -> np.ndarray:
         try:
-            if not isinstance(self._space, gym.spaces.Box):
+            if not self._is_box:
                 obs = gym.spaces.flatten(self._space, obs)
-            flat = np.array(obs, np.float32).reshape(-1)  # a copy, as the env may reuse its memory
+            flat = np.array(obs, np.float32).ravel()  # a copy, as the env may reuse its memory
         except (LookupError, TypeError, ValueError) as error:
             raise UserError(
                 f"the env gave {self._name} that doesn't fit {self._space} ({first_line(error)}): "

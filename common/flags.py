@@ -66,9 +66,7 @@ class RunArgs:
     # Evaluation
     eval_every: Whole = PRESET  # steps between evaluations; 0 evaluates only at the end
     eval_episodes: Count = 16  # episodes in each evaluation
-    eval_max_steps: Count | None = (
-        None  # cut them here; by default 10,000 if there is no time limit
-    )
+    eval_max_steps: Count | None = None  # cut them here; by default 10,000 if nothing else would
     capture_video: bool = False  # record each evaluation's first episode, in the run's videos/
     # Saving and logging
     run_dir: str | None = None  # a new folder; by default runs/<env>__<algo>__<seed>__<time>

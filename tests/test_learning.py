@@ -22,7 +22,8 @@ def grid(script, low, high):
 
 @scripts(*VALUE)
 def test_q_values_match_a_small_mdps_exact_ones(script):
-    agent = learn(script, "Chain", gamma=0.5, per=True, **grid(script, -4.0, 4.0))
+    flags = grid(script, -4.0, 4.0) or {"kappa": 20.0}  # squared errors settle soonest
+    agent = learn(script, "Chain", gamma=0.5, per=True, **flags)
     exact = torch.tensor([[1, 0.5], [0, 1], [-1, 2]])
     if script.Args.algo == "mdqn":  # the worse action sinks by α times the clip
         exact -= 0.9 * (exact < exact.amax(1, keepdim=True))
@@ -67,10 +68,9 @@ def test_the_risk_averse_agent_takes_the_safe_arm(script, cvar, arm):
 @scripts("fqf")
 def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
     fractions = (torch.arange(1000) + 0.5) / 1000
-    scale = 50 * script.PRESETS["control"]["kappa"]
+    scale = 1000  # far above κ
     truth = scale * fractions**6  # the quantile function
-    defaults = script.PRESETS["control"]
-    flags = {name: defaults[name] for name in ("hidden_size", "batch_size", "learning_rate")}
+    flags = {"hidden_size": 128, "learning_rate": 1e-3, "num_quantiles": 8, "kappa": 20.0}
     agent = learn(script, "Bandit", {"arms": [truth.tolist()]}, 1500, **flags)
 
     def distance(returns, widths):

@@ -134,7 +134,9 @@ class Setup(Generic[ArgsT]):
         if args.config or _is_record(args, presets):
             from ._repeating import repeat
 
-            found, typed, labels = share_from_leader(lambda: repeat(args, presets))
+            plain = {"on_evaluation": None} | ({"env_id": ""} if self._factory else {})
+            asked = build_args(cls, values | plain, typed)  # what can be sent to other processes
+            found, typed, labels = share_from_leader(lambda: repeat(asked, presets))
             values = found | ({"env_id": values["env_id"]} if self._factory else {})
             args = build_args(cls, values, set(values))
         else:

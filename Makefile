@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUITABLE := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 
-.PHONY: pong test lint
+.PHONY: pong gpu-check test test-slow lint
 
 pong: .venv/installed
 	$(BIN)/python algos/fqf.py --env-id Pong --n-step 3 --per $(FLAGS)
 
+gpu-check: .venv/installed
+	$(BIN)/python tools/gpu_check.py $(FLAGS)
+
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(FLAGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not slow" $(FLAGS)
+
+test-slow: .venv/installed-dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

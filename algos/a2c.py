@@ -52,7 +52,6 @@ class Args(RunArgs):
     gae_lambda: Share = PRESET  # λ: 0 trusts the critic after one step, 1 only at the rollout's end
     ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
     vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
-    initial_std: Positive = PRESET  # σ of Box actions at first, in halves of their range
     # Scaling
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
     norm_reward: bool = PRESET  # divide rewards by the spread of the discounted return
@@ -75,7 +74,7 @@ class Agent(nn.Module):
         self.actor = orthogonal(nn.Linear(args.hidden_size, spec.num_actions), gain=0.01)
         self.critic = orthogonal(nn.Linear(args.hidden_size, 1), gain=1.0)
         if not spec.discrete:
-            self.log_std = nn.Parameter(torch.full((spec.num_actions,), math.log(args.initial_std)))
+            self.log_std = nn.Parameter(torch.zeros(spec.num_actions))
             self.low = nn.Buffer(torch.tensor(spec.action_low))
             self.high = nn.Buffer(torch.tensor(spec.action_high))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -227,11 +226,10 @@ def collect(
 def train(args: Args) -> dict[str, Any]:
     with Run(args, PRESETS, actions="multi") as run:
         args, spec = run.args, run.envs.spec
-        args.only_if(not spec.discrete, "on discrete actions", "initial_std")
         agent = Agent(spec, args).to(run.device)
         optimizers = make_optimizers(agent, args)
-        loss_fn = run.compile(compute_loss)
         obs = run.start(agent=agent, **optimizers)
+        learn = run.compile_update(update)  # with --compile, all of it becomes one graph
         discounted = np.zeros(args.num_envs, np.float32)
 
         while run.running():
@@ -239,7 +237,7 @@ def train(args: Args) -> dict[str, Any]:
             rollout, obs = collect(run, agent, obs, discounted)
             if run.stopping():
                 continue
-            run.log(update(agent, optimizers["optimizer"], rollout, args, loss_fn))
+            run.log(learn(agent, optimizers["optimizer"], rollout, args))
             run.log({"losses/explained_variance": explained_variance(rollout)})
             if args.norm_obs:  # only now, so that the update saw the inputs that the actor saw
                 agent.obs_moments.update(obs.float() if spec.pixels else rollout.obs)
@@ -393,11 +391,10 @@ PRESETS = preset_table(
     gae_lambda=            (0.95,       0.9,          0.95,       1.0),
     ent_coef=              (3e-3,       0.0,          0.01,       0.01),
     vf_coef=               (0.5,        0.5,          0.5,        0.5),
-    initial_std=           (0.35,       0.35,         0.35,       1.0),
     norm_obs=              (True,       True,         True,       False),
     norm_reward=           (True,       True,         False,      False),
     optimizer=             ("adam",     "adam",       "adam",     "rmsprop"),
-    learning_rate=         (2e-3,       1e-3,         7e-4,       7e-4),
+    learning_rate=         (2e-3,       3e-3,         7e-4,       7e-4),
     lr_schedule=           ("linear",   "linear",     "linear",   "linear"),
 )  # fmt: skip
 

@@ -15,7 +15,7 @@ observations. Every preset has LayerNorm after each hidden layer, where the pape
 normalisation, and keeps the actor off the flat ends of its tanh.
 
 Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-Differs from dqn.py in: Args, Agent, update, explore, train, make_optimizers.
+Differs from dqn.py in: Args, Agent, update, explore, train, Torso, make_optimizers.
 """
 
 import copy
@@ -143,11 +143,9 @@ def update(
     """A step for the critic, then one for the actor. Returns new priorities, and metrics."""
     loss, priorities = critic_fn(agent, target, batch)
     descend(loss, agent.critic, optimizers["optimizer"], args)
-    # Copied, because under CUDA graphs the next compiled call reuses their memory.
-    loss, priorities = loss.detach().clone(), priorities.clone()
     policy_loss = actor_fn(agent, batch)
     descend(policy_loss, agent.actor, optimizers["actor_optimizer"], args)
-    return priorities, {"losses/loss": loss, "losses/actor_loss": policy_loss.detach()}
+    return priorities, {"losses/loss": loss.detach(), "losses/actor_loss": policy_loss.detach()}
 
 
 def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: Args) -> None:
@@ -190,10 +188,17 @@ def train(args: Args) -> dict[str, Any]:
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
         optimizers = make_optimizers(agent, args)
-        losses = run.compile(critic_loss), run.compile(actor_loss)
         replay = Replay.from_flags(envs, args)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
         noise = torch.zeros(args.num_envs, agent.num_actions, device=run.device)
+
+        @run.compile_update  # with --compile, all of this becomes one graph
+        def learn(beta: float) -> dict[str, Tensor]:
+            batch = replay.sample(args.batch_size, beta=beta)
+            priorities, metrics = update(agent, target, optimizers, batch, args)
+            replay.update_priorities(batch.indices, priorities)
+            move_target(target, agent, args.tau)
+            return metrics
 
         while run.running():
             noise = next_noise(noise, args)
@@ -207,12 +212,8 @@ def train(args: Args) -> dict[str, Any]:
             else:
                 anneal(optimizers, run.progress, args)
                 beta = args.per_beta + (1 - args.per_beta) * run.progress
-                updates = run.due(args.train_frequency)
-                for batch in replay.batches(updates, args.batch_size, beta=beta):
-                    priorities, metrics = update(agent, target, optimizers, batch, args, *losses)
-                    replay.update_priorities(batch.indices, priorities)
-                    move_target(target, agent, args.tau)
-                    run.log(metrics)
+                for _ in range(run.due(args.train_frequency)):
+                    run.log(learn(beta))
 
             step = envs.recv()
             replay.add(obs, actions, step)

@@ -195,9 +195,15 @@ def train(args: Args) -> dict[str, Any]:
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
         optimizers = make_optimizers(agent, args)
-        loss_fn = run.compile(compute_loss)
-        replay = Replay.from_flags(envs, args)
+        replay = Replay.from_flags(envs, args, shrink=agent.torso.shrink)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
+
+        @run.compile_update  # with --compile, all of this becomes one graph
+        def learn(beta: float) -> dict[str, Tensor]:
+            batch = replay.sample(args.batch_size, beta=beta)
+            priorities, metrics = update(agent, target, optimizers, batch, args)
+            replay.update_priorities(batch.indices, priorities)
+            return metrics
 
         while run.running():
             epsilon = epsilon_at(run.step, args)
@@ -211,11 +217,8 @@ def train(args: Args) -> dict[str, Any]:
             else:
                 anneal(optimizers, run.progress, args)
                 beta = args.per_beta + (1 - args.per_beta) * run.progress
-                updates = run.due(args.train_frequency)
-                for batch in replay.batches(updates, args.batch_size, beta=beta):
-                    priorities, metrics = update(agent, target, optimizers, batch, args, loss_fn)
-                    replay.update_priorities(batch.indices, priorities)
-                    report(run, metrics)
+                for _ in range(run.due(args.train_frequency)):
+                    report(run, learn(beta))
                 for _ in range(run.due(args.target_network_frequency)):
                     move_target(target, agent, args.tau)
 
@@ -253,17 +256,23 @@ class Torso(nn.Module):
         self.network, self.low_precision = args.network, args.precision == "bfloat16"
         self.layers = nn.Sequential()
         self.size = spec.obs_shape[0]
+        self.tuned = args.network in ("small", "tiny")
+        halves = args.network == "tiny" and min(spec.obs_shape[1:]) >= 80
+        self.full_width = spec.obs_shape[2] if halves else None
         if spec.pixels:
-            widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
+            blank = self.shrink(torch.zeros(1, *spec.obs_shape, dtype=torch.uint8)).float()
+            widths = [32, 64, 64] if args.network == "nature" else [16, 32, 32]
             shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
             if min(spec.obs_shape[1:]) < 36:  # too small for those strides
                 shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
-            conv = MotionConv if args.network == "small" and spec.stack > 1 else nn.Conv2d
+            if halves:
+                widths, shapes = [32, 32], [(6, 3, 0), (3, 2, 0)]
+            conv = MotionConv if self.tuned and spec.stack > 1 else nn.Conv2d
             for width, shape in zip(widths, shapes, strict=True):
                 self.layers.extend([conv(self.size, width, *shape), nn.ReLU(inplace=True)])
                 self.size, conv = width, nn.Conv2d
-            self.size = self.layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
-            self.offset = nn.Buffer(torch.zeros(1, *spec.obs_shape))  # minus the mean image
+            self.size = self.layers.append(nn.Flatten())(blank).numel()
+            self.offset = nn.Buffer(blank)  # minus the mean image
         else:
             self.mean = nn.Buffer(torch.zeros(self.size))
             self.variance = nn.Buffer(torch.ones(self.size))
@@ -273,17 +282,26 @@ class Torso(nn.Module):
             width = 256 if spec.pixels else args.hidden_size
             self.layers.extend([nn.Linear(self.size, width), nn.LayerNorm(width), nn.ReLU()])
             self.size = width
-        if args.network == "small":
+        if self.tuned:
             for layer in self.layers:
                 if isinstance(layer, nn.Conv2d | nn.Linear):
                     nn.init.orthogonal_(layer.weight)
                     nn.init.zeros_(layer.get_parameter("bias"))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def shrink(self, frames: Tensor) -> Tensor:
+        """tiny sees the mean of each 2×2 pixels. The replay stores that, so may have done it."""
+        if frames.shape[-1] != self.full_width:
+            return frames
+        quarters = frames >> 2  # in bytes, this is four times as fast as avg_pool2d
+        rows = quarters[:, :, :-1:2] + quarters[:, :, 1::2]
+        return rows[..., :-1:2] + rows[..., 1::2]
+
     def watch(self, obs: Tensor) -> None:
         """Learn from the warm-up what is usual, so that `forward` can make the rest stand out."""
-        share, mean = 1 / self.watched.add_(1), mean_over_processes(obs.float().mean(0))
-        if self.network == "small":
+        mean = mean_over_processes(self.shrink(obs).float().mean(0))
+        share = 1 / self.watched.add_(1)
+        if self.tuned:
             self.offset.lerp_(mean / -64, share)
         elif self.network == "mlp":
             variance = mean_over_processes((obs - mean).square().mean(0))
@@ -299,7 +317,7 @@ class Torso(nn.Module):
             obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01) + zoomed
         else:
             offset = self.offset.bfloat16() if bfloat16 else self.offset
-            obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)
+            obs = offset.add(self.shrink(obs), alpha=1 / 64 if self.tuned else 1 / 255)
         with autocast(obs, enabled=bfloat16):
             return self.layers(obs)
 
@@ -337,7 +355,7 @@ class Stream(nn.Module):
         linear = NoisyLinear if args.noisy else nn.Linear
         self.hidden = linear(inputs, args.hidden_size)
         self.output = linear(args.hidden_size, outputs)
-        if args.network == "small":  # start with no opinion, or the targets echo a random one
+        if args.network in ("small", "tiny"):  # no opinion at first, for the targets to echo
             nn.init.zeros_(self.output.weight)
             nn.init.zeros_(self.output.bias)
         self.low_precision = args.precision == "bfloat16"
@@ -402,7 +420,7 @@ PRESETS = preset_table(
     total_timesteps=          (100_000,      450_000,      50_000_000,   10_000_000),
     num_envs=                 (16,           16,           1,            64),
     terminal_on_life_loss=    (False,        True,         True,         True),
-    network=                  ("mlp",        "small",      "nature",     "nature"),
+    network=                  ("mlp",        "tiny",       "nature",     "nature"),
     hidden_size=              (128,          128,          512,          512),
     precision=                ("auto",       "auto",       "float32",    "auto"),
     eval_every=               (25_000,       150_000,      250_000,      500_000),

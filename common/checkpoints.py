@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 import torch
 
 from .errors import RunError, UserError, first_line
-from .flags import ADDED_FLAGS, ArgsT, build_args, check_types
+from .flags import ArgsT, build_args, check_types
 from .spaces import Spec
 
 FORMAT = 1
@@ -35,7 +35,7 @@ def load_agent(
 ) -> _AgentT:
     """The agent in a `.pt` file, or a run folder's last one: on the CPU, frozen, in eval mode."""
     saved = read_checkpoint(path, args_class.algo)
-    spec, args = Spec(**saved["spec"]), build_args(args_class, ADDED_FLAGS | saved["args"], set())
+    spec, args = Spec(**saved["spec"]), build_args(args_class, saved["args"], set())
     check_types(args, set(saved["args"]))
     with torch.random.fork_rng(devices=[]):
         agent = agent_class(spec, args)

@@ -9,10 +9,10 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from .errors import UserError, first_line
 from .text import say
 
 _CGROUP = Path("/sys/fs/cgroup")
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 def autocast(like: Tensor, *, enabled: bool) -> AbstractContextManager[Any]:
@@ -99,14 +98,10 @@ def hardware_name(device: torch.device) -> str:
     return platform.processor() or platform.machine()
 
 
-def compile_for(device: torch.device, function: FunctionT) -> FunctionT:
-    """`function` as one compiled graph, which a GPU replays as a CUDA graph."""
+def require_compiler(device: torch.device) -> None:
     names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
     if device.type == "cpu" and not any(map(shutil.which, names)):
         raise UserError("--compile needs a C++ compiler: install one, or use --no-compile")
-    torch.compiler.reset()  # or earlier runs would count toward the limit on recompiling
-    mode = "reduce-overhead" if device.type == "cuda" else None
-    return cast(FunctionT, torch.compile(function, fullgraph=True, dynamic=False, mode=mode))
 
 
 def core_count() -> int:

@@ -28,6 +28,12 @@ def mean_over_processes(values: Tensor) -> Tensor:
     if process_count() == 1:
         return values
     shares = (values / process_count()).contiguous()
+    if torch.compiler.is_compiling():  # only this form of the exchange can be part of a graph
+        from torch.distributed import _functional_collectives as collectives
+
+        return collectives.wait_tensor(
+            collectives.all_reduce(shares, "sum", list(range(process_count())))
+        )
     with _exchange():
         dist.all_reduce(shares)
     return shares

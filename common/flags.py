@@ -26,7 +26,6 @@ Share = Annotated[float, "from 0 to 1", lambda value: 0 <= value <= 1]
 Presets = Mapping[str, Mapping[str, Any]]
 _Precision = Literal["auto", "float32", "bfloat16"]
 UNLESS_PRESET = {"terminal_on_life_loss": False, "precision": "auto"}
-ADDED_FLAGS = {"initial_std": 1.0}  # what a run did that was saved before the flag existed
 HARDWARE_FLAGS = ("device", "precision", "threads")
 _PER_COMMAND = ("resume", "max_minutes")
 _FREE_ON_RESUME = {
@@ -61,7 +60,7 @@ class RunArgs:
     trust: bool = False  # let a run or file that wasn't made here name the env's code to import
     # Network
     init_from: str | None = None  # a run or .pt file whose weights and statistics to start from
-    network: Literal["mlp", "small", "nature"] = PRESET  # small and nature are for images
+    network: Literal["mlp", "tiny", "small", "nature"] = PRESET  # all but mlp are for images
     hidden_size: Count = PRESET  # units in a hidden layer
     # Evaluation
     eval_every: Whole = PRESET  # steps between evaluations; 0 evaluates only at the end
@@ -80,8 +79,8 @@ class RunArgs:
     # Hardware
     device: str = "auto"  # cpu, mps, cuda or cuda:N; auto tries CUDA, then MPS, then CPU
     precision: _Precision = PRESET  # auto is bfloat16 for images, where the hardware has it
-    threads: Count | None = None  # CPU threads; by default 1 for vectors and up to 8 for images
-    compile: bool = False  # run the loss through torch.compile
+    threads: Count | None = None  # torch's; by default 1 for vectors, and up to 8 for images
+    compile: bool = False  # compile the whole update as one graph; it pays in long runs
     # Not on the command line
     on_evaluation: Callable[[int, dict[str, float]], Any] | None = None  # returns True to stop
     origin: str | None = None  # set by the run, to know its own folder again
@@ -154,6 +153,8 @@ def apply_preset(args: ArgsT, presets: Presets, spec: Spec) -> ArgsT:
     values |= {flag: getattr(args, flag) for flag in given} | {"preset": name}
     if (values["network"] != "mlp") != images:
         raise UserError(f"--network {values['network']} can't read {seen}: leave it out")
+    if values["network"] == "tiny" and all(each["network"] != "tiny" for each in presets.values()):
+        raise UserError(f"{args.algo} has no --network tiny: use small")
     return build_args(type(args), values, given)
 
 
@@ -167,7 +168,7 @@ def apply_saved(args: ArgsT, saved: Mapping[str, Any], presets: Presets) -> Args
                 f"{flag_name(name)} can't change on --resume: the run has {saved.get(name)}. "
                 "Leave it out, or start a new run"
             )
-    newer_flags = {**presets.get(saved["preset"], {}), **ADDED_FLAGS}
+    newer_flags = presets.get(saved["preset"], {})
     return build_args(
         type(args), {**newer_flags, **saved, "max_minutes": None, **given}, set(given)
     )

@@ -8,7 +8,7 @@ the n steps after it are stored, and again once its stack's oldest frame is over
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -50,12 +50,18 @@ class Replay:
         alpha: float = 0.0,
         device: torch.device | str = "cpu",
         storage_device: torch.device | str | None = None,
+        shrink: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """A step is drawn in proportion to its priority ** `alpha`, so 0 samples uniformly."""
+        """A step is drawn in proportion to its priority ** `alpha`, so 0 samples uniformly.
+
+        Images are stored, and sampled, as `shrink` makes them. It must treat each channel alike.
+        """
+        self._shrink = shrink if shrink and spec.pixels else lambda frames: frames
+        shape = self._shrink(torch.zeros(1, *spec.obs_shape, dtype=torch.uint8)).shape[1:]
         self._spec, self._envs, self._n_step, self._alpha = spec, num_envs, n_step, alpha
         self._device = torch.device(device)
         self._size = size = math.ceil(capacity / num_envs) * num_envs
-        frame_shape = spec.obs_shape[1:] if spec.stack > 1 else spec.obs_shape
+        frame_shape = shape[1:] if spec.stack > 1 else shape
         self._store = store = _storage(torch.device(storage_device or device), size, frame_shape)
         dtype = torch.uint8 if spec.pixels else torch.float32
         least = (spec.stack + n_step + 2) * num_envs
@@ -70,7 +76,7 @@ class Replay:
             )
 
         # The extra frame stays blank: it pads the stacks at an episode's start.
-        shape = (size + 1, *frame_shape)
+        shape = torch.Size((size + 1, *frame_shape))
         if store.type == "cpu":  # numpy's zeros take memory only as the buffer fills
             self._frames = torch.from_numpy(np.zeros(shape, "uint8" if spec.pixels else "float32"))
         else:
@@ -86,6 +92,7 @@ class Replay:
         self._masses = torch.zeros(math.ceil(size / _BLOCK), _BLOCK, device=store)
         self._block_masses = torch.zeros(len(self._masses), device=store)
         self._max_mass = torch.ones((), device=store)
+        self._newest = torch.zeros((), dtype=torch.long, device=store)  # a slot that has mass
         self._window = torch.arange(n_step, device=store) * num_envs
         self._lags = torch.arange(spec.stack - 1, -1, -1, device=store)
         self._powers = (gamma ** torch.arange(n_step + 1.0)).to(store)
@@ -95,11 +102,10 @@ class Replay:
         self._head_ages = np.zeros(num_envs, np.int64)
         self._starting = np.ones(num_envs, bool)
         self._has_step = np.zeros(size, bool)
-        self._newest = 0  # a slot that is known to have mass
         self._adds = 0
 
     @classmethod
-    def from_flags(cls, envs: Envs, args: Any) -> Self:
+    def from_flags(cls, envs: Envs, args: Any, **options: Any) -> Self:
         """For `envs`, by a script's --buffer-size, --buffer-device, --gamma, --n-step and --per."""
         return cls(
             envs.spec,
@@ -110,6 +116,7 @@ class Replay:
             alpha=args.per_alpha if args.per else 0.0,
             device=envs.device,
             storage_device="cpu" if args.buffer_device == "cpu" else envs.device,
+            **options,
         )
 
     @property
@@ -175,7 +182,7 @@ class Replay:
         """Call this before the next `add`. Of two priorities for one step, the larger counts."""
         if self._alpha:
             masses = (self._put(priorities.detach()).abs() + 1e-6) ** self._alpha
-            self._max_mass = torch.maximum(self._max_mass, masses.max())
+            self._max_mass.clamp_(min=masses.max())
             self._masses.view(-1).scatter_reduce_(0, indices, masses, "amax", include_self=False)
             self._total_blocks(indices // _BLOCK)
 
@@ -183,9 +190,9 @@ class Replay:
         used = min(self._size, int(self._heads.max()) + 1)
         tables = {name: _compress(table[:used]) for name, table in self.tables().items()}
         return tables | {
-            "max_mass": self._max_mass,
+            "max_mass": self._max_mass.clone(),
             "heads": self._heads.tolist(),
-            "newest": self._newest,
+            "newest": int(self._newest),
             "adds": self._adds,
         }
 
@@ -193,9 +200,9 @@ class Replay:
         """Restore the contents. The next `add` starts a new episode in every env."""
         for name, table in self.tables().items():
             _decompress(state[name], into=table)
-        self._max_mass = self._put(state["max_mass"])
-        self._heads = np.array(state["heads"])
-        self._newest, self._adds = state["newest"], state["adds"]
+        self._max_mass.copy_(state["max_mass"])
+        self._newest.fill_(state["newest"])
+        self._heads, self._adds = np.array(state["heads"]), state["adds"]
         self._block_masses = self._masses.sum(1)
         self._starting[:] = True
         # The open episodes end as at a time limit: their last steps bootstrap, and run on no more.
@@ -221,7 +228,8 @@ class Replay:
         slots = heads % self._size
         self._has_step[slots] = False
         at = self._put(slots)
-        self._frames[at] = self._put(obs[:, -1] if stack > 1 else obs)
+        frames = self._shrink(obs[:, -1:])[:, 0] if stack > 1 else self._shrink(obs)
+        self._frames[at] = self._put(frames)
         if stack > 1:
             self._ages[at] = self._put(self._head_ages[envs])
 
@@ -229,7 +237,7 @@ class Replay:
         completed = (heads - self._n_step * self._envs) % self._size
         drawable = self._has_step[completed]
         if drawable.any():
-            self._newest = int(completed[drawable][0])
+            self._newest.fill_(int(completed[drawable][0]))
         changed = np.concatenate([lost, completed])
         live = np.concatenate([np.zeros_like(drawable), drawable]).astype(np.float32)
         self._masses.view(-1)[self._put(changed)] = self._put(live) * self._max_mass
@@ -249,7 +257,7 @@ class Replay:
         slots = within[:, 0].clamp_(max=_BLOCK - 1).add_(blocks, alpha=_BLOCK)
         # A GPU's parallel sums round unevenly, which may let a draw land on an empty slot.
         masses = self._masses.view(-1)
-        slots.masked_fill_(masses.index_select(0, slots) == 0, self._newest)
+        slots = slots.where(masses.index_select(0, slots) > 0, self._newest)
         return slots, masses.index_select(0, slots)
 
     def _observations(self, slots: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import Mock
@@ -23,8 +24,10 @@ from helpers import ROOT, make_agent, python
 
 
 def test_a_case_prints_its_speed_memory_and_where_the_time_goes():
-    flags = ["--cases=ppo-cartpole", "--no-peers", "--seconds=0.2", "--turns=1"]
-    cells = python(ROOT / "tools/bench.py", *flags).splitlines()[-1].strip("| ").split(" | ")
+    flags = ["--cases=ppo-cartpole", "--no-peers", "--seconds=0.2", "--turns=1", "--profile"]
+    printed = python(ROOT / "tools/bench.py", *flags)
+    assert re.search(r"\| aten::addmm \| [\d.]+% \|", printed)
+    cells = re.search(r"\| (ppo-cartpole \|.*) \|", printed)[1].split(" | ")
     assert cells[:2] == ["ppo-cartpole", "plainrl float32"] and 0.05 < float(cells[5]) < 20
     env, acting, in_replay, update = (int(share.strip("%")) for share in cells[6].split(" / "))
     assert min(env, acting, update) > 0 and in_replay == 0 and env + acting + update <= 102
@@ -32,11 +35,11 @@ def test_a_case_prints_its_speed_memory_and_where_the_time_goes():
 
 def test_a_row_gives_the_median_and_its_ratio_to_the_faster_peer(capsys):
     def side(*rates):
-        return [Mock(finish=Mock(side_effect=[Turn(rate, 1.0, {}) for rate in (1, *rates)]))]
+        return [Mock(finish=Mock(side_effect=[Turn(rate, 1.0, {}) for rate in rates]))]
 
     rows = {"plainrl": side(90, 300, 60), "slow": side(10, 10, 10), "fast": side(45, 30, 99)}
     with ExitStack() as stack:
-        sides.Bench(bench.Options(), stack).compare("case", rows, threads=1)
+        sides.Bench(bench.Options(), stack).compare("case", rows, tune=False)
     assert "| case | plainrl | 1 | 90 (60 to 300) | 2.00 |" in capsys.readouterr().out
 
 

@@ -1,9 +1,6 @@
-"""Devices, precision and compilation. The `meta` device raises on any wait or mix of devices."""
+"""Devices and precision. The `meta` device raises on any wait or mix of devices."""
 
 import copy
-import functools
-import shutil
-import sys
 
 from common.envs import Step
 from common.replay import Replay
@@ -19,7 +16,6 @@ from helpers import (
     POLICY,
     VALUE,
     VECTORS,
-    checkpoint,
     close,
     make_agent,
     metric,
@@ -30,7 +26,6 @@ from helpers import (
     train,
 )
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -145,26 +140,6 @@ def test_the_loss_traces_as_one_graph_and_act_exports(script, pixels):
     exported = torch.export.export(agent.eval(), (obs,), dynamic_shapes=any_batch).module()
     for rows in (obs[:1], obs[:3]):
         close(exported(rows), agent.act(rows), "forward is not act")
-
-
-@scripts(*ALL)
-def test_a_traced_run_compiles_each_loss_once_and_learns_the_same(script, monkeypatch):
-    graphs = CompileCounterWithBackend("aot_eager")  # all but the slow C++ step
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=graphs))
-    monkeypatch.setenv("CXX", sys.executable)  # any program will do, as none is run
-    train(script, "plain"), train(script, "compiled", compile=True)
-    assert graphs.frame_count == (1 if hasattr(script, "compute_loss") else 2)
-    weights = [checkpoint(name)["parts"]["agent"] for name in ("plain", "compiled")]
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
-
-
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-@scripts("dqn")
-def test_a_compiled_run_learns_the_same(script):
-    torch.compiler.reset()
-    train(script, "plain"), train(script, "compiled", compile=True)
-    weights = [checkpoint(name)["parts"]["agent"] for name in ("plain", "compiled")]
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
 @needs_cuda

@@ -117,7 +117,7 @@ def test_a_released_config_repeats_with_what_its_run_did():
         with pytest.raises(UserError, match="--trust"):
             a2c.train(a2c.Args(**given))
         folder = a2c.train(a2c.Args(**given, trust=True))["run_dir"]
-        assert checkpoint(folder)["args"]["initial_std"] == 1
+        assert checkpoint(folder)["args"]["learning_rate"] == args["learning_rate"]
 
 
 def test_a_received_configs_args_import_and_send_nothing():
@@ -211,12 +211,6 @@ def test_init_from_names_the_shapes_that_do_not_fit(flags, cause):
     with pytest.raises(UserError, match=cause):
         train(dqn, init_from="first/best.pt", **flags)
     assert not Path("run").exists()
-
-
-def test_init_from_takes_a_typed_spread():
-    train(ppo, "first", env_id="Pendulum-v1", total_timesteps=4)
-    train(ppo, env_id="Pendulum-v1", init_from="first", total_timesteps=4, initial_std=0.1)
-    close(ppo.load("run").log_std.exp(), [0.1], "the first run's spread is kept", 0.01)
 
 
 def test_init_from_keeps_this_runs_grid():

@@ -6,7 +6,6 @@ import json
 import shutil
 from pathlib import Path
 
-from common.flags import ADDED_FLAGS
 from tools import play, plot
 from tools.export import export
 from tools.scripts import import_script
@@ -69,7 +68,7 @@ def test_saved_runs_plot(capsys):
 def test_a_seeded_run_with_the_releases_settings_gives_its_losses(name, monkeypatch):
     script, saved = script_of(name), torch.load(RELEASE / name / "best.pt")["args"]
     preset = script.PRESETS[saved["preset"]]
-    then = {flag: value for flag, value in (ADDED_FLAGS | saved).items() if flag in preset}
+    then = {flag: value for flag, value in saved.items() if flag in preset}
     if hasattr(script, "Torso"):  # a warm-up this short makes features look tiny, and zooms on them
         monkeypatch.setattr(script.Torso, "watch", without_zoom(script.Torso.watch))
     monkeypatch.setitem(script.PRESETS, saved["preset"], preset | then)

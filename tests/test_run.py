@@ -46,7 +46,7 @@ def test_counts_take_any_spelling_and_flags_beat_the_preset():
     argv = ["--total-timesteps", "1e6", "--buffer-size=1_000", "--no-terminal-on-life-loss"]
     args = apply_preset(parse_args(dqn.Args, dqn.PRESETS, argv), dqn.PRESETS, PIXELS)
     assert (args.total_timesteps, args.buffer_size) == (10**6, 1000)
-    assert (args.terminal_on_life_loss, args.preset, args.network) == (False, "pixels", "small")
+    assert (args.terminal_on_life_loss, args.preset, args.network) == (False, "pixels", "tiny")
 
 
 @scripts(*ALL)

@@ -16,7 +16,17 @@ SOURCE = sorted(
 )
 LAYERS = [  # each may import from those before it
     *("text", "errors", "limits", "randomness", "video", "spaces", "device", "distributed"),
-    *("envs", "replay", "flags", "checkpoints", "metrics", "trust", "command_line", "run"),
+    *(
+        "compiling",
+        "envs",
+        "replay",
+        "flags",
+        "checkpoints",
+        "metrics",
+        "trust",
+        "command_line",
+        "run",
+    ),
 ]
 
 

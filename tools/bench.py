@@ -3,9 +3,10 @@
     python tools/bench.py
     python tools/bench.py --cases dqn ppo-cartpole scaling --seconds 10
 
-Besides the matched cases there are four more. `headline` sets the README's command beside
-Tianshou's FQF example, `together` starts it twice at once, `scaling` runs Atari PPO as one and two
-one-core processes, and `replay` times the buffer at two sizes. Use a quiet machine.
+Besides the matched cases there are six more. `headline` sets the README's command beside
+Tianshou's FQF example, `large` gives it --preset large, `cores` holds it to one core and to two,
+and `together` starts it twice at once. `scaling` runs Atari PPO as one and two one-core processes,
+and `replay` times the buffer at two sizes. Use a quiet machine.
 
 Two long cases run only when named, and keep their runs in runs/. For each of --seeds, `whole` takes
 the README's command to its end and `to-18` stops it at that score. Tianshou's FQF example has its
@@ -25,7 +26,7 @@ from common.device import core_count, hardware_name, has_bfloat16, pick_device, 
 from common.errors import UserError, missing_extra, plain_errors
 from tools.benchmark.cases import ALL_CASES, CASES, LONG_CASES, OTHER_CASES
 from tools.benchmark.replay import time_replay
-from tools.benchmark.sides import Bench, heading
+from tools.benchmark.sides import Bench, heading, row
 from tools.benchmark.workers import CHORES, PARTS
 
 import torch
@@ -40,6 +41,7 @@ class Options:
     peers: bool = True  # time Stable-Baselines3 and Tianshou too
     compile: bool = False  # add a row for plainrl with --compile
     device: str = "auto"
+    profile: bool = False  # then list the operations that cost each side most
 
 
 def main(argv: list[str]) -> None:
@@ -63,6 +65,7 @@ def main(argv: list[str]) -> None:
         print("This device has no native bfloat16, so there are no rows for it.")
     if short := [name for name in options.cases if name not in ("replay", *LONG_CASES)]:
         heading("case", "side", "threads", "steps/s (range)", "ratio", "peak GB", " / ".join(PARTS))
+    profiles: dict[str, tuple[tuple[str, float], ...]] = {}
     for name in short:
         with ExitStack() as stack:
             bench = Bench(options, stack)
@@ -70,6 +73,11 @@ def main(argv: list[str]) -> None:
                 bench.matched(name)
             else:
                 getattr(bench, name)()
+            profiles |= bench.profiles
+    for side, operations in profiles.items():
+        heading(side, "share of a profiled turn")
+        for operation, share in operations:
+            row(operation, f"{share:.1%}")
     if long := [name for name in options.cases if name in LONG_CASES]:
         chores = " / ".join(CHORES)
         heading("case", "seed", "score", "steps", "seconds", chores, "their steps/s", "ratio")

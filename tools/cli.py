@@ -9,7 +9,9 @@ from common.errors import UserError, plain_errors
 from tools.scripts import ALGOS, ROOT, import_ours
 from tools.scripts.package import project
 
-TOOLS = tuple(sorted({path.stem for path in ROOT.glob("tools/[!_.]*.py")} - {"cli"}))
+TOOLS = tuple(
+    sorted({path.stem.replace("_", "-") for path in ROOT.glob("tools/[!_.]*.py")} - {"cli"})
+)
 USAGE = f"""usage: plainrl COMMAND [flags]
 
 Train with:  {", ".join(ALGOS)}
@@ -27,7 +29,7 @@ def main() -> None:
         elif command == "--version":
             print(f"plainrl {project()['version']}")
         elif command in TOOLS:
-            import_ours(f"tools.{command}").main(flags)
+            import_ours(f"tools.{command.replace('-', '_')}").main(flags)
         elif command in ALGOS:
             script = import_ours(f"algos.{command}")
             script.main(script.train, script.Args, script.PRESETS)

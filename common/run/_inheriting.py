@@ -6,7 +6,6 @@ import torch
 
 from ..checkpoints import ADDED_BUFFERS, read_checkpoint, restore_part
 from ..errors import UserError
-from ..flags import given_flags
 from ..spaces import Spec
 
 _OWN_BUFFERS = ("low", "high", "atoms")  # set by this run's env and flags, not learned
@@ -26,8 +25,7 @@ def inherit(parts: dict[str, Any], args: Any, spec: Spec) -> None:
                 f"--init-from {args.init_from} doesn't fit: {name} is {there} there and {here} "
                 f"here. Use {saved['algo']}, with that run's network flags"
             )
-    own = [*_OWN_BUFFERS, *["log_std"] * ("initial_std" in given_flags(args))]
-    state = theirs | {name: ours[name] for name in own if name in ours}
+    state = theirs | {name: ours[name] for name in _OWN_BUFFERS if name in ours}
     # A torso that has watched so much is not moved by the warm-up, so its inputs keep their scale.
     state |= {name: torch.tensor(1e30) for name in ours if name.endswith(".watched")}
     for part in parts.values():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..checkpoints import read_config, read_json
 from ..command_line import parse_args
 from ..errors import UserError
-from ..flags import ADDED_FLAGS, Presets, RunArgs, flag_values, given_flags
+from ..flags import Presets, RunArgs, flag_values, given_flags
 from ..text import say
 from ..trust import TRACKING_FLAGS, check_received, is_own
 
@@ -80,8 +80,5 @@ def repeat(args: RunArgs, presets: Presets) -> Repeated:
     labels = set(flags) if config is None else set(config.get("given", [])) & flags.keys()
     if config and "preset" in typed and args.preset != flags.get("preset"):
         flags = {name: flags[name] for name in labels}  # the rest came from the old preset
-    elif config is not None:
-        for name in ADDED_FLAGS.keys() & known.keys():
-            flags[name] = ADDED_FLAGS[name] if flags.get(name) is None else flags[name]
     values = flags | {name: known[name] for name in typed - {"config"}}
     return Repeated(values, typed | (labels if config is None else set()), labels)

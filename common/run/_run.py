@@ -5,12 +5,12 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Generic, Self
+from typing import Any, Generic, Self, TypeVar, cast
 
 from torch import Tensor, nn
 
 from ..command_line import parse_args
-from ..device import FunctionT, compile_for, explain_no_memory, tuned_process
+from ..device import explain_no_memory, tuned_process
 from ..distributed import process_count, process_group, process_rank, share_from_leader
 from ..envs import Step
 from ..errors import plain_errors
@@ -23,6 +23,8 @@ from ._saver import Saver
 from ._scripts import Actions
 from ._setup import Setup
 from ._stop import Stop, exit_by_signal
+
+_FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
 
 
 def main(train: Callable[[ArgsT], Any], args_class: type[ArgsT], presets: Presets) -> None:
@@ -79,9 +81,22 @@ class Run(Generic[ArgsT]):
         """The share of the run that is done, from 0 to 1."""
         return min(1.0, self.step / self.args.total_timesteps)
 
-    def compile(self, function: FunctionT) -> FunctionT:
-        """`function`, compiled whole if --compile is on."""
-        return compile_for(self.device, function) if self.args.compile else function
+    def compile(self, function: _FunctionT) -> _FunctionT:
+        """With --compile, a loss as one graph. `compile_update` takes in far more."""
+        if not self.args.compile:
+            return function
+        from ..compiling import compile_for
+
+        return cast(_FunctionT, compile_for(function))
+
+    def compile_update(self, function: _FunctionT) -> _FunctionT:
+        """After `start`: with --compile, all of `function` as one graph. See `CompiledUpdate`."""
+        assert self._saver, "call start() first"
+        if not self.args.compile:
+            return function
+        from ..compiling import CompiledUpdate
+
+        return cast(_FunctionT, CompiledUpdate(function, self.device, self._saver.parts.values()))
 
     def start(self, *, agent: nn.Module, **parts: Any) -> Tensor:
         """Name what a checkpoint holds, restore it if resuming, and return the first observations.

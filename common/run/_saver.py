@@ -21,7 +21,7 @@ class Saver:
 
     def __init__(self, setup: Setup[Any], parts: dict[str, Any], meter: Meter) -> None:
         """Fill the parts from the checkpoint or, in a new run, from the first process's."""
-        self._args, self._device, self._parts, self._meter = setup.args, setup.device, parts, meter
+        self._args, self._device, self.parts, self._meter = setup.args, setup.device, parts, meter
         saved, setup.saved = setup.saved, {}
         if self._args.init_from and not saved:
             from ._inheriting import inherit
@@ -45,7 +45,7 @@ class Saver:
 
     def check_health(self) -> None:
         self._meter.write()
-        if not all(weight.isfinite().all() for weight in self._parts["agent"].parameters()):
+        if not all(weight.isfinite().all() for weight in self.parts["agent"].parameters()):
             raise RunError(
                 f"an update made the weights NaN or infinite by step {self._meter.step}: "
                 "try a lower --learning-rate. The last checkpoint is untouched"
@@ -87,6 +87,6 @@ class Saver:
     def _states(self, *, per_process: bool) -> dict[str, Any]:
         return {
             name: on_cpu(part.state_dict())
-            for name, part in self._parts.items()
+            for name, part in self.parts.items()
             if getattr(part, "per_process", False) == per_process
         }

@@ -8,12 +8,11 @@ from typing import Any, Generic
 import gymnasium as gym
 import torch
 
-from ..device import core_count, has_bfloat16, memory_bytes, pick_device
+from ..device import core_count, has_bfloat16, memory_bytes, pick_device, require_compiler
 from ..distributed import deal_from_leader, process_count, share_from_leader
 from ..envs import Envs
 from ..errors import UserError
 from ..flags import (
-    ADDED_FLAGS,
     HARDWARE_FLAGS,
     ArgsT,
     Presets,
@@ -54,7 +53,7 @@ def eval_env_count(episodes: int, num_envs: int, *, atari: bool) -> int:
 
 def _is_record(args: RunArgs, presets: Presets) -> bool:
     """Whether these are `Args(**config["args"])`. Release 0.1's have no `origin` to show it."""
-    from_preset = {name for preset in presets.values() for name in preset} - ADDED_FLAGS.keys()
+    from_preset = {name for preset in presets.values() for name in preset}
     resolved = {"preset", "exp_name", "threads", *from_preset}
     whole = all(getattr(args, name, 0) is not None for name in resolved) and args.device != "auto"
     return bool(args.origin) or (whole and "_given" not in vars(args))  # as on a command line
@@ -80,6 +79,7 @@ class Setup(Generic[ArgsT]):
             actions == "multi" and not vectors_only,
         )
         self.args, self.device = args, pick_device(args.device)
+        self._emulator_threads = 1  # when they have the cores to themselves, as in evaluation
         self.envs = self._probe()
         check_actions(args.algo, action_kind(self.envs.spec), actions)
         if not self.saved:
@@ -98,7 +98,14 @@ class Setup(Generic[ArgsT]):
         if args.precision == "auto":
             args.precision = "bfloat16" if pixels and has_bfloat16(self.device) else "float32"
         args.device = str(self.device)
-        args.threads = args.threads or (min(core_count(), 8) if pixels else 1)
+        cores = min(core_count(), 8) if pixels else 1
+        self._emulator_threads = learning = args.threads or cores
+        args.threads = learning
+        # With a replay, emulators run beside the update. A small one gains less from their cores.
+        beside = self.envs.protocol and hasattr(args, "buffer_size") and args.network != "nature"
+        if beside and self.device.type == "cpu" and not self.config["requested"]["threads"]:
+            args.threads = max(1, cores // 2)
+            learning = max(1, cores - args.threads)
         args.exp_name = args.exp_name or script_file(args).stem
         args.terminal_on_life_loss &= self.envs.protocol is not None
         args.trust, args.config, args.on_evaluation = False, None, None  # they are never saved
@@ -106,16 +113,16 @@ class Setup(Generic[ArgsT]):
         self.lends_env = args.num_envs == 1 and not self.envs.protocol
         if not self.lends_env:
             self.envs.close()
-            self.envs = self.make_envs(args.num_envs)
+            self.envs = self.make_envs(args.num_envs, threads=learning)
 
-    def make_envs(self, count: int, *, render: bool = False) -> Envs:
+    def make_envs(self, count: int, *, render: bool = False, threads: int = 0) -> Envs:
         args, device = self.args, self.device
         envs = open_envs(
             flag_values(args) | {"env_id": self._factory or args.env_id},
             count,
             reading=Reading.of(self._spec) if self._spec else self._reading,
             device=device,
-            threads=args.threads if device.type == "cpu" else None,
+            threads=(threads or self._emulator_threads) if device.type == "cpu" else None,
             render=render,
         )
         self._stack.enter_context(closing(envs))
@@ -165,6 +172,8 @@ class Setup(Generic[ArgsT]):
     def _check(self, spec: Spec, *, atari: bool) -> None:
         args, step = self.args, self.saved.get("step", 0)
         validate_args(args)
+        if args.compile:
+            require_compiler(self.device)
         if "total_timesteps" in given_flags(args) and args.total_timesteps < step:
             raise UserError(f"the run is at step {step}: raise --total-timesteps")
         args.only_if(atari, "outside Atari", "terminal_on_life_loss")

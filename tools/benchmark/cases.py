@@ -41,11 +41,12 @@ CASES = {
 }
 # The settings of Tianshou's own FQF example, which its published Pong curve comes from.
 TIANSHOU_EXAMPLE = replace(CASES["fqf"], envs=10, steps_per_update=10, n_step=3)
-OTHER_CASES = ("headline", "together", "scaling", "replay")
+OTHER_CASES = ("headline", "large", "cores", "together", "scaling", "replay")
 LONG_CASES: dict[str, dict[str, Any]] = {"whole": {}, "to-18": {"stop_at_return": 18.0}}
 ALL_CASES = (*CASES, *OTHER_CASES, *LONG_CASES)
 COMMAND = {"env_id": "Pong", "n_step": 3, "per": True}
 HEADLINE = COMMAND | {"learning_starts": WARM_UP}
+LARGE = HEADLINE | {"preset": "large", "buffer_size": 100_000}
 
 
 def our_args(case: Case) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from tools.benchmark.cases import (
     CASES,
     COMMAND,
     HEADLINE,
+    LARGE,
     LONG_CASES,
     TIANSHOU_EXAMPLE,
     Case,
@@ -31,16 +32,17 @@ class Bench:
         self.options, self.stack, self.device = options, stack, pick_device(options.device)
         self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.workers: list[Worker] = []
+        self.profiles: dict[str, tuple[tuple[str, float], ...]] = {}
 
     def start(self, target: Callable[..., None], *args: Any) -> Worker:
         worker = Worker(str(self.scratch / f"{len(self.workers)}.log"), target, *args)
         self.workers.append(self.stack.enter_context(closing(worker)))
         return worker
 
-    def ours(self, algo: str, args: dict[str, Any], group: Any = None) -> Worker:
+    def ours(self, algo: str, args: dict[str, Any], cores: Any = (), group: Any = None) -> Worker:
         folder = self.scratch / str(len(self.workers))
         args = {"device": str(self.device), "run_dir": str(folder), **args}
-        return self.start(ours, algo, args, group)
+        return self.start(ours, algo, args, cores, group)
 
     def peer(self, library: str, case: Case) -> Worker:
         """A peer gets OpenMP's own default, and not the spin count that `common` has set."""
@@ -53,15 +55,18 @@ class Bench:
         slowest: Turn = min(worker.finish() for worker in side)
         return slowest
 
-    def best_threads(self, side: list[Worker], threads: int = 0) -> int:
-        counts = {threads} if threads else {1, min(core_count(), 4), core_count()}
+    def best_threads(self, side: list[Worker]) -> int:
+        counts = {1, min(core_count(), 4), core_count()}
         return max(sorted(counts), key=lambda n: self.turn(side, n, self.options.seconds / 2).rate)
 
-    def compare(self, name: str, sides: dict[str, list[Worker]], threads: int = 0) -> None:
-        """Print a row for each side. The ratio is to the fastest that isn't plainrl's."""
+    def compare(self, name: str, sides: dict[str, list[Worker]], *, tune: bool = True) -> None:
+        """Print a row for each side. The ratio is to the fastest that isn't plainrl's.
+
+        Unless told to `tune` their thread counts, the sides keep those that they started with.
+        """
         for worker in self.workers:
             worker.finish()
-        best = {label: self.best_threads(side, threads) for label, side in sides.items()}
+        best = {label: self.best_threads(side) if tune else 0 for label, side in sides.items()}
         turns: dict[str, list[Turn]] = {label: [] for label in sides}
         for _ in range(self.options.turns):
             for label, side in sides.items():
@@ -76,7 +81,11 @@ class Bench:
             ]
             speed, memory = f"{speeds[label]:,.0f} ({spread})", f"{results[-1].gigabytes:.1f}"
             where = " / ".join(shares) if results[0].shares else ""
-            row(name, label, best[label], speed, ratio, memory, where)
+            row(name, label, results[-1].threads, speed, ratio, memory, where)
+        for label, (worker, *others) in sides.items() if self.options.profile else ():
+            if not others:
+                worker.begin(best[label], min(self.options.seconds, 2), profiled=True)
+                self.profiles[f"{name}, {label}"] = worker.finish().operations
 
     def matched(self, name: str) -> None:
         case, sides = CASES[name], {}
@@ -90,13 +99,20 @@ class Bench:
             sides[f"{library} float32"] = [self.peer(library, case)]
         self.compare(name, sides)
 
-    def headline(self) -> None:
-        sides = {"plainrl": [self.ours("fqf", HEADLINE)]}
+    def plain_and_compiled(self, args: dict[str, Any]) -> dict[str, list[Worker]]:
+        sides = {"plainrl": [self.ours("fqf", args)]}
         if self.options.compile:
-            sides["plainrl compiled"] = [self.ours("fqf", HEADLINE | {"compile": True})]
+            sides["plainrl compiled"] = [self.ours("fqf", args | {"compile": True})]
+        return sides
+
+    def large(self) -> None:
+        self.compare("large", self.plain_and_compiled(LARGE), tune=False)
+
+    def headline(self) -> None:
+        sides = self.plain_and_compiled(HEADLINE)
         if self.options.peers:
             sides["tianshou's FQF example"] = [self.peer("tianshou", TIANSHOU_EXAMPLE)]
-        self.compare("headline", sides)
+        self.compare("headline", sides, tune=self.options.peers)
 
     def long(self, name: str) -> None:
         options = self.options
@@ -120,21 +136,35 @@ class Bench:
     def together(self) -> None:
         pair = [self.ours("fqf", HEADLINE) for _ in range(2)]
         sides = {"alone": pair[:1], "plainrl, the slower of two": pair}
-        self.compare("together", sides, threads=min(core_count(), 8))
+        self.compare("together", sides, tune=False)
+
+    def cores(self) -> None:
+        cores, args = two_cores(), HEADLINE | {"device": "cpu"}
+        sides = {"one core": [self.ours("fqf", args, cores[:1])]}
+        sides["plainrl, two cores"] = [self.ours("fqf", args, cores)]
+        for count in (1, 2):
+            worker = self.ours("fqf", args | {"threads": count}, cores)
+            sides[f"plainrl, two cores, --threads {count}"] = [worker]
+        self.compare("cores", sides, tune=False)
 
     def scaling(self) -> None:
-        if core_count() < 2:
-            raise UserError("the scaling case needs two cores: leave it out")
-        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0, 1]
-        args, sides = {"env_id": "Pong", "threads": 1, "device": "cpu"}, {}
+        cores, args, sides = two_cores(), {"env_id": "Pong", "threads": 1, "device": "cpu"}, {}
         for label, count in (("one process", 1), ("plainrl, two processes", 2)):
             meeting = (self.scratch / f"meeting{count}").as_uri()
-            groups = [(meeting, rank, count, cores[rank]) for rank in range(count)]
-            sides[label] = [self.ours("ppo", args, group) for group in groups]
+            sides[label] = [
+                self.ours("ppo", args, [cores[rank]], (meeting, rank, count))
+                for rank in range(count)
+            ]
         # What two cores give with nothing to exchange: twice this row is the most to hope for.
-        other = self.ours("ppo", args, ((self.scratch / "apart").as_uri(), 0, 1, cores[1]))
+        other = self.ours("ppo", args, cores[1:])
         sides["plainrl, each of two separate runs"] = [*sides["one process"], other]
-        self.compare("scaling", sides, threads=1)
+        self.compare("scaling", sides, tune=False)
+
+
+def two_cores() -> list[int]:
+    if core_count() < 2:
+        raise UserError("the cases cores and scaling need two cores: leave them out")
+    return sorted(os.sched_getaffinity(0))[:2] if hasattr(os, "sched_getaffinity") else [0, 1]
 
 
 def row(*cells: object) -> None:

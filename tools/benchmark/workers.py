@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from common.compiling import CompiledUpdate
 from common.envs import Envs
 from common.errors import RunError
 from common.replay import Replay
@@ -28,17 +29,21 @@ class Turn(NamedTuple):
     rate: float  # steps a second
     gigabytes: float  # the process's peak memory
     shares: dict[str, float]  # of the time, for plainrl
+    threads: int = 1
+    operations: tuple[tuple[str, float], ...] = ()  # if profiled: the costliest, and their shares
 
 
 class Turns:
     """The worker's side: `tick` goes in the training loop, and blocks between turns."""
 
-    def __init__(self, pipe: Connection) -> None:
+    def __init__(self, pipe: Connection, warm_at: int = WARM_UP + 32) -> None:
+        self.warm_at = warm_at
         self.pipe, self.length, self.began, self.first_step = pipe, 0.0, 0.0, 0
         self.spent: Counter[str] = Counter()  # nanoseconds
+        self.profiler: torch.profiler.profile | None = None
 
     def tick(self, step: int) -> None:
-        if step < WARM_UP + 32 or time.perf_counter() - self.began < self.length:
+        if step < self.warm_at or time.perf_counter() - self.began < self.length:
             return
         import resource
 
@@ -48,11 +53,29 @@ class Turns:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         gigabytes = peak / 1e9 * (1 if sys.platform == "darwin" else 1024)
         shares = {part: spent / 1e9 / seconds for part, spent in self.spent.items()}
-        self.pipe.send(Turn((step - self.first_step) / seconds, gigabytes, shares))
-        threads, self.length = self.pipe.recv()
-        torch.set_num_threads(threads)
+        rate, threads = (step - self.first_step) / seconds, torch.get_num_threads()
+        self.pipe.send(Turn(rate, gigabytes, shares, threads, self.costliest(seconds)))
+        threads, self.length, profiled = self.pipe.recv()
+        if threads:
+            torch.set_num_threads(threads)
+        if profiled:
+            self.profiler = torch.profiler.profile()
+            self.profiler.start()
         self.spent.clear()
         self.began, self.first_step = time.perf_counter(), step
+
+    def costliest(self, seconds: float) -> tuple[tuple[str, float], ...]:
+        profiler, self.profiler = self.profiler, None
+        if not profiler:
+            return ()
+        profiler.stop()
+        spent = Counter(
+            {
+                x.key: x.self_device_time_total or x.self_cpu_time_total
+                for x in profiler.key_averages()
+            }
+        )
+        return tuple((name, micro / 1e6 / seconds) for name, micro in spent.most_common(12))
 
     def time(self, owner: Any, name: str, part: str, inside: str = "") -> None:
         """Charge the calls of `owner.name` to `part`, and not to the part they are `inside`."""
@@ -68,18 +91,20 @@ class Turns:
         setattr(owner, name, timed)
 
 
-def ours(pipe: Connection, algo: str, args: dict[str, Any], group: Any = None) -> None:
-    """The script's own `train`. `group` is a file to meet at, a rank, a count and a core."""
-    turns, script, running = Turns(pipe), import_script(algo), Run.running
+def ours(pipe: Connection, algo: str, args: dict[str, Any], cores: list[int], group: Any) -> None:
+    """The script's own `train`, held to any `cores`. `group` is a meeting file, rank and count."""
+    script, running = import_script(algo), Run.running
+    turns = Turns(pipe, WARM_UP + (400 if args.get("compile") else 32))  # after five updates
+    if cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
     if group:
-        meeting, rank, count, core = group
-        if hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, {core})
+        meeting, rank, count = group
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         torch.distributed.init_process_group("gloo", meeting, world_size=count, rank=rank)
     acting = "collect" if hasattr(script, "collect") else "explore"
     turns.time(script, acting, "acting")
     turns.time(script, "update", "update")
+    turns.time(CompiledUpdate, "__call__", "update")  # which has the replay's sampling in it
     for name in ("send", "recv"):
         turns.time(Envs, name, "emulator", inside="acting" if acting == "collect" else "")
     for name in ("add", "sample", "update_priorities"):
@@ -124,8 +149,9 @@ class Worker:
         self.process = context.Process(target=quietly, args=(log, target, theirs, *args))
         self.process.start()
 
-    def begin(self, threads: int, seconds: float) -> None:
-        self.pipe.send((threads, seconds))
+    def begin(self, threads: int, seconds: float, profiled: bool = False) -> None:
+        """With no `threads`, the worker keeps those that it has."""
+        self.pipe.send((threads, seconds, profiled))
 
     def finish(self) -> Any:
         """What the worker sends next: a `Turn`, or a whole run's result."""

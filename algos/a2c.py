@@ -12,7 +12,7 @@ The defaults are tuned to learn in minutes: Adam at higher rates, normalised inp
 network. --preset paper has the published settings.
 
 Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-Differs from dqn.py in: Args, Agent, Loss, compute_loss, update, train, make_optimizers.
+Differs from vac.py in: Args, Agent, Loss, compute_loss, update, train, make_optimizers.
 """
 
 import math

@@ -15,7 +15,7 @@ observations. Every preset has LayerNorm after each hidden layer, where the pape
 normalisation, and keeps the actor off the flat ends of its tanh.
 
 Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-Differs from dqn.py in: Args, Agent, update, explore, train, Torso, make_optimizers.
+Differs from dqn.py in: Args, Agent, update, explore, train, Network, Torso, make_optimizers.
 """
 
 import copy
@@ -50,7 +50,7 @@ Optimizers = dict[str, optim.Optimizer]
 class Args(RunArgs):
     algo = "ddpg"
     gamma: Share = PRESET  # γ, the discount
-    tau: Share = PRESET  # how far the target networks move after each update
+    tau: Share = PRESET  # how far the target networks move each time
     # Extensions
     per: bool = False  # prioritized replay: draw steps with large errors more often
     per_alpha: Share = 0.5  # α: 0 draws evenly, 1 in proportion to priority
@@ -160,7 +160,7 @@ def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: 
 
 
 @torch.no_grad()
-def move_target(target: Agent, agent: Agent, tau: float) -> None:
+def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
 

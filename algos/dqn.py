@@ -13,7 +13,8 @@ The defaults are tuned to learn in minutes: a smaller network, AdamW, a falling 
 far fewer steps. --preset paper has the published settings.
 
 Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-The learning rule is compute_targets and compute_loss.
+Differs from vqn.py in: Args, Agent, compute_targets, compute_loss, update, explore, train,
+make_optimizers.
 """
 
 import copy
@@ -146,7 +147,7 @@ def update(
 
 
 @torch.no_grad()
-def move_target(target: Agent, agent: Agent, tau: float) -> None:
+def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
 

@@ -245,7 +245,7 @@ def update(
 
 
 @torch.no_grad()
-def move_target(target: Agent, agent: Agent, tau: float) -> None:
+def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
 

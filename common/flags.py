@@ -47,7 +47,7 @@ class RunArgs:
     env_workers: Whole = 0  # processes to step them in, for an env that is slow
     channel_order: Literal["auto", "first", "last", "flat"] = "auto"  # where images have planes
     time_feature: bool = False  # append the steps elapsed in the episode, times 0.001
-    action_mask: bool = False  # a2c and ppo: take only the actions that info["action_mask"] allows
+    action_mask: bool = False  # a2c's family: take only actions that info["action_mask"] allows
     terminal_on_life_loss: bool = PRESET  # Atari: stop bootstrapping when a life is lost
     # Run
     preset: str | None = None  # by default control, continuous or pixels, to suit the env

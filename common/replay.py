@@ -36,6 +36,18 @@ class Batch(NamedTuple):
     indices: Tensor  # [batch] for `update_priorities`
 
 
+class Sequences(NamedTuple):
+    """Slots that follow each other, [steps, batch]. A row's next observation is the next row's."""
+
+    obs: Tensor  # [steps + 1, batch, ...]
+    actions: Tensor
+    probabilities: Tensor  # [steps, batch, actions], of the policy that played
+    rewards: Tensor
+    discounts: Tensor  # γ, or 0 after a terminal step
+    runs_on: Tensor  # 1 if the return runs on into the next row
+    played: Tensor  # 0 where the row is an episode's final observation, and has no step
+
+
 class Replay:
     per_process = True  # under torchrun, each process saves its own
 
@@ -51,6 +63,7 @@ class Replay:
         device: torch.device | str = "cpu",
         storage_device: torch.device | str | None = None,
         shrink: Callable[[Tensor], Tensor] | None = None,
+        keeps_probabilities: bool = False,
     ) -> None:
         """A step is drawn in proportion to its priority ** `alpha`, so 0 samples uniformly.
 
@@ -66,8 +79,10 @@ class Replay:
         dtype = torch.uint8 if spec.pixels else torch.float32
         least = (spec.stack + n_step + 2) * num_envs
         if size < least:
-            raise UserError(f"--buffer-size must be {least} or more for these envs and --n-step")
-        needed = size * (math.prod(frame_shape) * dtype.itemsize + 32)
+            length = "--num-steps" if keeps_probabilities else "--n-step"
+            raise UserError(f"--buffer-size must be {least} or more for these envs and {length}")
+        choices = spec.num_actions * keeps_probabilities
+        needed = size * (math.prod(frame_shape) * dtype.itemsize + 4 * choices + 32)
         if store.type != "meta" and needed > (room := memory_bytes(store)):
             way_out = "" if store.type == "cpu" else ", or use --buffer-device cpu"
             raise UserError(
@@ -89,6 +104,8 @@ class Replay:
         )
         # The reward; 1 if the step is not terminal; 1 if a return runs on into the next slot.
         self._outcomes = torch.zeros(size, 3, device=store)
+        self._probabilities = torch.zeros(size, choices, device=store)
+        self._keeps_probabilities = keeps_probabilities
         self._masses = torch.zeros(math.ceil(size / _BLOCK), _BLOCK, device=store)
         self._block_masses = torch.zeros(len(self._masses), device=store)
         self._max_mass = torch.ones((), device=store)
@@ -119,12 +136,28 @@ class Replay:
             **options,
         )
 
+    @classmethod
+    def of_sequences(cls, envs: Envs, args: Any) -> Self:
+        """For `sequences` of a script's --num-steps."""
+        return cls(
+            envs.spec,
+            capacity=args.buffer_size,
+            num_envs=envs.num_envs,
+            gamma=args.gamma,
+            n_step=args.num_steps,
+            device=envs.device,
+            storage_device="cpu" if args.buffer_device == "cpu" else envs.device,
+            keeps_probabilities=True,
+        )
+
     @property
     def ready(self) -> bool:
         """Whether there is a whole n-step return to sample."""
         return self._adds >= self._n_step
 
-    def add(self, obs: Tensor, actions: Tensor, step: Step) -> None:
+    def add(
+        self, obs: Tensor, actions: Tensor, step: Step, *, probabilities: Tensor | None = None
+    ) -> None:
         """Store one step of each env. `obs` is the last step's `obs`, or a reset's."""
         if self._starting.any():
             starting = np.flatnonzero(self._starting)
@@ -136,6 +169,8 @@ class Replay:
         at = self._put(slots)
         self._actions[at] = self._put(actions)
         self._outcomes[at] = self._put(outcomes.T)
+        if probabilities is not None:
+            self._probabilities[at] = self._put(probabilities)
         self._head_ages += 1
         self._push(slice(None), step.next_obs)
         self._starting = step.done.copy()
@@ -178,6 +213,20 @@ class Replay:
             parts = (part.chunk(count) for part in self.sample(count * batch_size))
             yield from map(Batch, *parts)
 
+    def sequences(self, *, latest: bool = False) -> Sequences:
+        """One of `n_step` slots for each env: its `latest`, or else from anywhere at random."""
+        if not self.ready:
+            raise RuntimeError("the replay holds no whole sequence yet: check `ready`")
+        length = self._n_step * self._envs
+        first = self._put(self._heads - length) if latest else self._draw(self._envs)[0]
+        slots = torch.cat([first + self._window[:, None], first[None] + length]) % self._size
+        obs, steps = self._observations(slots.flatten()).unflatten(0, slots.shape), slots[:-1]
+        rewards, bootstraps, runs_on = self._outcomes[steps].unbind(2)
+        probabilities, discounts = self._probabilities[steps], bootstraps * self._powers[1]
+        played = probabilities.any(2).float()
+        parts = obs, self._actions[steps], probabilities, rewards, discounts, runs_on, played
+        return Sequences._make(to_device(part, self._device) for part in parts)
+
     def update_priorities(self, indices: Tensor, priorities: Tensor) -> None:
         """Call this before the next `add`. Of two priorities for one step, the larger counts."""
         if self._alpha:
@@ -216,7 +265,7 @@ class Replay:
             "outcomes": self._outcomes,
             "masses": self._masses.view(-1),
             "has_step": torch.from_numpy(self._has_step),
-        }
+        } | ({"probabilities": self._probabilities} if self._keeps_probabilities else {})
 
     def _put(self, data: np.ndarray | Tensor) -> Tensor:
         return to_device(data, self._store)
@@ -230,6 +279,8 @@ class Replay:
         at = self._put(slots)
         frames = self._shrink(obs[:, -1:])[:, 0] if stack > 1 else self._shrink(obs)
         self._frames[at] = self._put(frames)
+        if self._keeps_probabilities:
+            self._probabilities.index_fill_(0, at, 0)
         if stack > 1:
             self._ages[at] = self._put(self._head_ages[envs])
 

@@ -19,7 +19,10 @@ RELEASE = ROOT / "tests/release/f7605aa"
 QUANTILE = ("qr_dqn", "iqn", "fqf")
 DISTRIBUTIONAL = ("c51", *QUANTILE)
 VALUE = ("dqn", *DISTRIBUTIONAL, "mdqn")
-POLICY = ("a2c", "ppo")
+LESSONS = ("vqn", "vsarsa", "vac")
+POLICY = ("a2c", "ppo", "acktr")
+TWINS = ("td3", "sac")
+CONTINUOUS = ("ddpg", *TWINS)
 ALL = ALGOS  # whatever is in algos/
 scripts = pytest.mark.scripts
 
@@ -74,6 +77,15 @@ def flags_of(script, **flags):
     }
 
 
+def quick_rates(script, rate):
+    """Rates for a very short run. K-FAC's is on another scale, and is high already."""
+    if script.Args.algo == "acktr":
+        return {}
+    return {"learning_rate": rate} | (
+        {"actor_learning_rate": rate / 2} if script.Args.algo == "vac" else {}
+    )
+
+
 def needs_box(script):
     return scripts_by_actions().get(script.Args.algo) == "bounded"
 
@@ -83,7 +95,7 @@ def brief(script):
     script = import_script(script) if isinstance(script, str) else script
     flags = {"total_timesteps": 256, "num_envs": 4, "hidden_size": 16, "eval_episodes": 2}
     flags |= {"learning_starts": 32, "buffer_size": 500, "batch_size": 8, "train_frequency": 8}
-    return flags_of(script, **flags, num_steps=8, target_network_frequency=40)
+    return flags_of(script, **flags, num_steps=8, replay_starts=32, target_network_frequency=40)
 
 
 def train(script, folder="run", **flags):

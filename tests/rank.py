@@ -7,6 +7,7 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from algos import dqn, ppo
+from common import compiling
 from common.errors import UserError
 from common.run import Run
 from tools.scripts import import_script
@@ -38,6 +39,9 @@ for algo in ALL:
     found[algo] = found["latest"] | {"result": result}
 train(ppo, "vectors")
 found["vectors"] = found["latest"]
+compiling._compiled = lambda record, state: lambda: record(*state)  # without the slow C++ step
+train(ppo, "compiled", compile=True)
+found["compiled"] = found["latest"]
 found["score"] = train(dqn, "score", stop_at_return=5.0, eval_every=64)
 found["time"] = train(
     ppo, "time", total_timesteps=10**9, max_minutes=0.002 * (1 + 10**6 * (1 - rank))

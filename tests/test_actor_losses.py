@@ -1,4 +1,4 @@
-"""a2c, ppo and ddpg, against hand arithmetic."""
+"""a2c, ppo and ddpg, and what their children keep of them, against hand arithmetic."""
 
 import copy
 import dataclasses
@@ -12,6 +12,8 @@ import pytest
 import torch
 from helpers import (
     BOX_VECTORS,
+    CONTINUOUS,
+    LESSONS,
     PIXELS,
     POLICY,
     VALUE,
@@ -20,6 +22,7 @@ from helpers import (
     close,
     make_agent,
     make_args,
+    needs_box,
     random_batch,
     random_obs,
     scripts,
@@ -116,7 +119,7 @@ def test_the_actors_features_do_not_change_the_values(script, spec):
     close(given, agent.values(obs), "the critic reads the actor's features for its own")
 
 
-@scripts("a2c")
+@scripts("a2c", "acktr")
 def test_the_policy_gradient_follows_the_advantage(script):
     close(script.policy_loss(tensor([-1.0, -2]), tensor([3.0, -1])), 0.5, "the sign, or a sum")
 
@@ -162,7 +165,7 @@ def test_the_clip_range_anneals(script, monkeypatch):
     assert list(dict.fromkeys(clips)) == [0.2, 0.15, 0.1, 0.05]
 
 
-@scripts(*POLICY)
+@scripts(*POLICY, *LESSONS, "pqn", "acer")
 def test_moments_equal_those_of_all_the_data(script):
     moments, data = script.Moments((3,)), torch.randn(40, 3) * 5 + torch.arange(40)[:, None]
     for batch in data.split(8):
@@ -179,19 +182,19 @@ def test_statistics_are_saved_and_frozen(script):
     close(agent.inputs(tensor([[1.5]])), [[2]], "statistics are not saved, or move in acting")
 
 
-@scripts(*VALUE, "ddpg")
+@scripts(*VALUE, *CONTINUOUS)
 def test_the_warm_ups_statistics_are_saved_and_shared_with_the_target(script):
-    kwargs = {"box": script.Args.algo == "ddpg"}
+    kwargs = {"box": needs_box(script)}
     train(script, env_id="toy_envs:Counter-v0", env_kwargs=kwargs)  # observations are 0 or 1
     agent, parts = script.load("run"), checkpoint()["parts"]
     torso = getattr(agent, "actor", agent).torso
     torso.layers = nn.Identity()
     close(torso(tensor([[1.5]])), [[0.26**-0.5]], "statistics are not saved, or not applied")
-    for name in (name for name in parts["agent"] if name.endswith(("mean", "variance"))):
+    for name in (name for name in parts["target"] if name.endswith(("mean", "variance"))):
         close(parts["target"][name], parts["agent"][name], "the target sees other inputs")
 
 
-@scripts("ddpg", *POLICY)
+@scripts(*CONTINUOUS, *POLICY)
 def test_an_output_of_zero_is_the_middle_of_the_bounds(script):
     agent, _ = make_agent(script, BOX_VECTORS)
     actions = agent.to_env(tensor([[0.0, 0], [-1, 1], [1, -1]]))
@@ -204,7 +207,7 @@ def test_unbounded_actions_pass_through(script):
     close(make_agent(script, spec)[0].to_env(tensor([[-7.0, -7]])), [[-7, 0]], "∞ is stretched")
 
 
-@scripts("ddpg")
+@scripts("ddpg", "td3")
 def test_noise_scales_with_each_range_and_decays(script):
     flags = {"exploration_noise": 0.2, "end_noise": 0.0, "exploration_steps": 100}
     agent, args = make_agent(script, BOX_VECTORS, learning_starts=1, **flags)
@@ -215,7 +218,7 @@ def test_noise_scales_with_each_range_and_decays(script):
     close(actions.std(0), [0.5, 0.2], "the noise ignores the bounds, or envs share it", 0.02)
 
 
-@scripts("ddpg")
+@scripts("ddpg", "td3")
 def test_ou_noise_persists_within_an_episode_only(script, monkeypatch):
     drifted = script.next_noise(
         torch.full((8000, 2), 10.0), make_args(script, BOX_VECTORS, noise="ou")
@@ -240,7 +243,7 @@ def test_the_critics_gradient_stops_at_its_target(script):
     close(torch.autograd.grad(2 * loss, values)[0], [-2, 0], "the target is not detached")
 
 
-@scripts("ddpg")
+@scripts("ddpg", "td3")
 def test_the_actor_climbs_the_critic_and_is_pulled_back_only_from_tanhs_flat_ends(script):
     agent, _ = make_agent(script, BOX_VECTORS)
     outputs = tensor([[0.0, 1.0], [30.0, -30.0]], requires_grad=True)
@@ -251,7 +254,7 @@ def test_the_actor_climbs_the_critic_and_is_pulled_back_only_from_tanhs_flat_end
     close(slopes[1], [55, -55], "a saturated actor can never come back")
 
 
-@scripts("ddpg")
+@scripts("ddpg", "td3")
 def test_the_actors_loss_leaves_the_critic_alone_and_clipping_bounds_a_step(script):
     agent, args = make_agent(script, BOX_VECTORS, max_grad_norm=1e-4)
     before, optimizer = copy.deepcopy(agent), torch.optim.SGD(agent.actor.parameters(), 1000)

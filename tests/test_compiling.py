@@ -10,7 +10,7 @@ from tools import gpu_check
 
 import pytest
 import torch
-from helpers import ALL, RELEASE, checkpoint, flags_of, import_script, metric, scripts, train
+from helpers import ALL, RELEASE, TWINS, checkpoint, flags_of, import_script, metric, scripts, train
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 MOVING = {"per": True, "n_step": 3, "noisy": True, "lr_schedule": "linear", "anneal_clip": True}
@@ -42,8 +42,9 @@ def assert_learns_the_same(script, **flags):
 def test_one_graph_holds_the_whole_update_while_the_schedules_move(script, graphs, monkeypatch):
     monkeypatch.setattr(compiling, "_CHECKED_CALL", 5)
     assert_learns_the_same(script, **flags_of(script, **MOVING))
-    (graph,) = graphs
-    assert "_backward" in graph.code and "addcdiv_" in graph.code, "backward pass and optimiser"
+    assert len(graphs) == 1 + (script.Args.algo in TWINS), "with the actor's step, and without"
+    graph, last_step = graphs[-1], "sub_" if script.Args.algo == "acktr" else "addcdiv_"
+    assert "_backward" in graph.code and last_step in graph.code, "backward pass and optimiser"
     assert "_local_scalar_dense" not in graph.code, "which would wait for the device"
     if hasattr(script.Args, "per"):
         assert "searchsorted" in graph.code and "scatter_reduce_" in graph.code
@@ -52,6 +53,12 @@ def test_one_graph_holds_the_whole_update_while_the_schedules_move(script, graph
 @scripts("dqn", "a2c")
 def test_rmsprop_compiles_too(script, graphs):
     assert_learns_the_same(script, optimizer="rmsprop", learning_rate=1e-4)
+    assert len(graphs) == 1
+
+
+@scripts("pqn")
+def test_radam_compiles_too(script, graphs):
+    assert_learns_the_same(script, optimizer="radam")
     assert len(graphs) == 1
 
 
@@ -82,7 +89,7 @@ def test_a_value_that_moves_outside_the_graph_is_noticed(kind, graphs, monkeypat
 
 @pytest.mark.slow
 @needs_compiler
-@scripts("dqn")
+@scripts("dqn", "sac", "acktr")
 def test_a_run_through_the_real_compiler_learns_the_same(script):
     assert_learns_the_same(script, **flags_of(script, **MOVING))
 
@@ -100,6 +107,7 @@ def check(*flags):
     gpu_check.main(["--device=cpu", "--seconds=0", *flags])
 
 
+@pytest.mark.slow
 @scripts(*ALL)
 def test_the_device_check_passes_on_the_cpu(script, graphs, capsys):
     check(f"--scripts={script.__file__}", "--replay-gigabytes=0")

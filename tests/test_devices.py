@@ -3,7 +3,7 @@
 import copy
 
 from common.envs import Step
-from common.replay import Replay
+from common.replay import Batch, Replay, Sequences
 
 import numpy as np
 import pytest
@@ -12,8 +12,9 @@ from helpers import (
     ALL,
     BOX_PIXELS,
     BOX_VECTORS,
+    CONTINUOUS,
+    LESSONS,
     PIXELS,
-    POLICY,
     VALUE,
     VECTORS,
     close,
@@ -42,10 +43,18 @@ def spec_for(script, pixels):
 
 def loss_inputs(script, agent, args, spec, device="cpu"):
     obs = random_obs(spec).to(device)
+    batch = Batch(*(x.to(device) for x in random_batch(spec)))
+    if hasattr(script, "Steps"):
+        columns = batch._asdict() | {"terminal": batch.rewards > 0.5, "returns": batch.rewards}
+        columns["next_actions"] = batch.actions.flip(0)
+        return [agent, script.Steps(*map(columns.get, script.Steps._fields)), args]
+    if args.algo == "acer":
+        obs, ones = torch.stack([obs] * 3), torch.ones(2, 5, device=device)
+        policy = torch.rand(2, 5, 3, device=device).softmax(2)
+        sequences = Sequences(obs, batch.actions.expand(2, 5), policy, *[ones] * 4)
+        return [agent, copy.deepcopy(agent), sequences, args]
     if not hasattr(script, "Rollout"):
-        batch = random_batch(spec)
-        inputs = [agent, copy.deepcopy(agent), type(batch)(*(x.to(device) for x in batch))]
-        return [*inputs, args] if hasattr(script, "compute_loss") else inputs
+        return [agent, copy.deepcopy(agent), batch, *[args] * (args.algo != "ddpg")]
     with torch.no_grad():
         actions = agent.draw(agent.features(obs))
     rollout = script.Rollout(
@@ -58,7 +67,7 @@ def loss_function(script):
     return getattr(script, "compute_loss", None) or script.critic_loss
 
 
-@scripts(*VALUE, "ddpg")
+@scripts(*VALUE, *CONTINUOUS)
 @pytest.mark.parametrize("pixels", [False, True])
 @pytest.mark.parametrize("storage", ["meta", "cpu"])
 def test_replay_and_update_never_wait_for_the_device(script, pixels, storage):
@@ -96,7 +105,17 @@ def test_replay_and_update_never_wait_for_the_device(script, pixels, storage):
     assert priorities.is_meta and priorities.shape == (7,)
 
 
-@scripts(*POLICY)
+@scripts(*LESSONS, "pqn", "acer")
+@pytest.mark.parametrize("spec", [VECTORS, PIXELS])
+def test_the_other_updates_never_wait_for_the_device(script, spec):
+    agent, args = make_agent(script, spec)
+    *networks, batch, _ = loss_inputs(script, agent.to("meta"), args, spec, "meta")
+    optimizer = torch.optim.Adam(agent.parameters())
+    optimizers = optimizer if args.algo == "acer" else {"optimizer": optimizer}
+    assert script.update(*networks, optimizers, batch, args)["losses/loss"].is_meta
+
+
+@scripts("a2c", "ppo")
 @pytest.mark.parametrize("spec", [VECTORS, PIXELS, BOX_VECTORS])
 def test_a_policy_update_never_waits_for_the_device(script, spec):
     agent, args = make_agent(script, spec)

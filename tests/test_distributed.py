@@ -91,11 +91,14 @@ def torchrun(hosts, node, nodes, *command):
 def test_processes_agree_on_everything_but_their_experience(hosts):
     finish(torchrun(hosts, 0, 1, ROOT / "tests/rank.py"))
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
-    for name in (*ALL, "vectors"):
+    for name in (*ALL, "vectors", "compiled"):
         assert same_weights(first[name]["agent"], second[name]["agent"]), name
         assert same_weights(first[name]["agent"], checkpoint(name)["parts"]["agent"]), name
         streams = {obs.numpy().tobytes() for found in (first, second) for obs in found[name]["obs"]}
         assert len(streams) == 8 and first[name]["draw"] != second[name]["draw"], name
+    torch.testing.assert_close(
+        *(first[x]["agent"] for x in ("compiled", "vectors")), atol=1e-4, rtol=0
+    )
     assert first["dqn"]["result"] == second["dqn"]["result"]
     replays = [each["own"]["replay"] for each in checkpoint("dqn")["processes"]]
     assert [replay["adds"] for replay in replays] == [320 // 8] * 2  # steps count over both

@@ -2,7 +2,20 @@
 
 import pytest
 import torch
-from helpers import BOX_VECTORS, DISTRIBUTIONAL, POLICY, VALUE, close, make_agent, scripts, train
+from helpers import (
+    BOX_VECTORS,
+    CONTINUOUS,
+    DISTRIBUTIONAL,
+    POLICY,
+    VALUE,
+    close,
+    flags_of,
+    make_agent,
+    needs_box,
+    quick_rates,
+    scripts,
+    train,
+)
 
 STATE = torch.eye(2)[:1]
 
@@ -48,6 +61,34 @@ def test_values_bootstrap_through_a_time_limit(script):
     close(values, [2, 2], "a time limit is treated as terminal", 0.1)
 
 
+def learn_without_replay(script, env, env_kwargs=None, **flags):
+    usual = {"total_timesteps": 12_000, "num_envs": 16, "hidden_size": 32, "gamma": 0.5}
+    usual |= {"end_e": 1.0, "q_lambda": 0.0, "num_steps": 4, "num_minibatches": 1, "eval_every": 0}
+    flags = flags_of(script, **usual | flags, learning_rate=1e-2, buffer_size=4000)
+    train(script, env_id=f"toy_envs:{env}-v0", env_kwargs=env_kwargs or {}, **flags)
+    return script.load("run")
+
+
+@scripts("vqn", "vsarsa", "pqn")
+def test_random_play_teaches_the_best_policys_values_or_for_sarsa_its_own(script):
+    moving_on = [0.0625, 0.25, 2] if script.Args.algo == "vsarsa" else [0.5, 1, 2]
+    exact = torch.tensor([[1, 0, -1], moving_on]).T
+    values = learn_without_replay(script, "Chain").q_values(torch.eye(3))
+    close(values, exact, "the next state is valued by the wrong action", 0.06)
+
+
+@scripts("vqn", "vsarsa", "vac", "pqn", "acer")
+def test_values_bootstrap_through_a_time_limit_in_the_other_loops(script):
+    kwargs, obs = {"length": 5}, torch.tensor([[3.0], [4.0]])
+    agent = learn_without_replay(script, "Counter", kwargs, norm_reward=False, q_lambda=0.7)
+    if script.Args.algo == "acer":
+        features = agent.features(obs)
+        values = (agent.policy(features, obs) * agent.action_values(obs, features)).sum(1)
+    else:
+        values = agent.values(obs) if script.Args.algo == "vac" else agent.q_values(obs).amax(1)
+    close(values, [2, 2], "a time limit is treated as terminal", 0.3)
+
+
 @scripts(*DISTRIBUTIONAL)
 def test_a_two_peaked_return_is_recovered_through_a_bootstrap(script):
     flags = grid(script, -10.0, 10.0) or {"kappa": 0.05}
@@ -65,6 +106,7 @@ def test_the_risk_averse_agent_takes_the_safe_arm(script, cvar, arm):
     assert agent.act(STATE) == arm, "Likely mistake: CVaR averages the wrong fractions"
 
 
+@pytest.mark.slow
 @scripts("fqf")
 def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
     fractions = (torch.arange(1000) + 0.5) / 1000
@@ -86,17 +128,11 @@ def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
     assert distance(returns, widths) < best_even
 
 
-@scripts(*POLICY)
+@scripts(*POLICY, "vac", "acer")
 def test_the_policy_finds_a_small_mdps_best_actions(script):
-    train(
-        script,
-        env_id="toy_envs:Chain-v0",
-        total_timesteps=6000,
-        num_envs=16,
-        gamma=0.5,
-        learning_rate=1e-2,
-        num_steps=8 if script.Args.algo == "a2c" else 64,
-    )
+    flags = {"total_timesteps": 6000, "num_envs": 16, "gamma": 0.5, "buffer_size": 6000}
+    flags |= {"num_steps": 64 if script.Args.algo == "ppo" else 8, **quick_rates(script, 1e-2)}
+    train(script, env_id="toy_envs:Chain-v0", **flags_of(script, **flags))
     close(script.load("run").act(torch.eye(3)), [0, 1, 1], "the advantage's sign, or γ")
 
 
@@ -108,13 +144,13 @@ def test_the_critic_stays_curved_in_the_action_however_large_its_features(script
     assert abs(low + high - 2 * middle) > 1e-4, "Likely mistake: every hidden unit is always on"
 
 
-@scripts("ddpg", *POLICY)
+@scripts(*CONTINUOUS, *POLICY)
 def test_the_policy_finds_the_best_action_in_asymmetric_bounds(script):
-    flags = {"total_timesteps": 16_000, "num_envs": 16, "learning_rate": 2e-2, "num_steps": 4}
-    flags |= {"eval_every": 0, "norm_obs": False}
+    flags = {"total_timesteps": 16_000, "num_envs": 16, "num_steps": 4}
+    flags |= {**quick_rates(script, 2e-2), "eval_every": 0, "norm_obs": False}
     if script.Args.algo == "ppo":
         flags |= {"total_timesteps": 6000, "num_minibatches": 1, "update_epochs": 3}
-    if script.Args.algo == "ddpg":
+    if needs_box(script):
         flags = {
             "num_envs": 16,
             "learning_rate": 1e-2,
@@ -128,18 +164,21 @@ def test_the_policy_finds_the_best_action_in_asymmetric_bounds(script):
     close(script.load("run").act(STATE), [[7, 0]], "a sign, or the actions' scale", 0.5)
 
 
+@pytest.mark.slow
 @scripts(*POLICY)
 def test_the_default_policy_is_not_pinned_to_a_corner_of_its_bounds(script):
     flags = {"total_timesteps": 100_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
     assert script.train(script.Args(env_id="toy_envs:Corner-v0", **flags))["eval_return"] > 0.9
 
 
-@scripts("ddpg")
+@pytest.mark.slow
+@scripts(*CONTINUOUS)
 def test_the_default_actor_is_not_pinned_to_a_corner_of_its_bounds(script):
-    flags = {"total_timesteps": 12_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
+    flags = {"total_timesteps": 16_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
     assert script.train(script.Args(env_id="toy_envs:Corner-v0", **flags))["eval_return"] > 0.9
 
 
+@pytest.mark.slow
 @scripts("dqn", *DISTRIBUTIONAL)
 def test_the_defaults_learn_a_lotterys_mean_and_chance(script):
     flags = {"env_id": "toy_envs:Bandit-v0", "env_kwargs": {"arms": [[30.0, 0, 0, 0, 0]]}}

@@ -44,7 +44,7 @@ def test_no_weight_is_channels_last_on_mps(script):
         assert all(weight.is_contiguous() for weight in agent.parameters()) == plain
 
 
-@scripts(*ALL)
+@scripts(*sorted(set(ALL) - {"acktr"}))
 def test_adam_is_fused_on_mps(script, monkeypatch):
     agent, args = make_agent(script, BOX_PIXELS if needs_box(script) else PIXELS)
     monkeypatch.setattr(torch.Tensor, "device", MPS)

@@ -17,6 +17,7 @@ import pytest
 import torch
 from helpers import (
     ALL,
+    CONTINUOUS,
     POLICY,
     ROOT,
     VALUE,
@@ -73,7 +74,7 @@ def test_an_ordinary_run_has_no_warning(script, capsys):
     assert not warnings_in(capsys)
 
 
-@scripts(*VALUE, "ddpg")
+@scripts(*VALUE, *CONTINUOUS)
 def test_the_torso_sees_a_feature_in_tiny_units_and_still_sees_it_grow(script):
     spec = Spec(obs_shape=(3,), num_actions=2)
     torso = script.Torso(spec, make_agent(dqn, spec)[1])
@@ -92,7 +93,7 @@ def test_moments_standardise_tiny_units_and_leave_constants_at_zero(script):
     close(seen, [[3**0.5, 0]], "ε hides small units, or rounding is magnified", 1e-2)
 
 
-@scripts("ddpg", *POLICY)
+@scripts(*CONTINUOUS, *POLICY)
 def test_actions_stay_inside_a_float64_box(script):
     kwargs = {"bound": 0.3, "dtype": "float64"}
     train(script, env_id="odd_envs:Bounded", env_kwargs=kwargs)  # the env asserts it
@@ -102,7 +103,7 @@ def test_actions_stay_inside_a_float64_box(script):
 
 def test_bounds_of_the_largest_float_count_as_none():
     kwargs = {"bound": float(np.finfo("float32").max), "dtype": "float32"}
-    with pytest.raises(UserError, match="unbounded Box actions: use a2c or ppo"):
+    with pytest.raises(UserError, match="unbounded Box actions: use a2c, acktr or ppo"):
         train(ddpg, env_id="odd_envs:Bounded", env_kwargs=kwargs)
     train(ppo, env_id="odd_envs:Bounded", env_kwargs=kwargs)
     close(ppo.load("run").to_env(torch.tensor([[-7.0, 7]])), [[-7, 7]], "they are stretched")

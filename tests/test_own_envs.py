@@ -32,6 +32,7 @@ from helpers import (
     needs_box,
     onnx_actions,
     python,
+    quick_rates,
     same_weights,
     scripts,
     start,
@@ -50,10 +51,10 @@ def play_again(script, folder="run"):
 def learn(script, name, steps, env_kwargs=None, **flags):
     """Train half, resume for the rest, and return the score, which play must repeat."""
     kwargs = ({"box": True} if needs_box(script) else {}) | (env_kwargs or {})
-    usual = {"num_envs": 16, "hidden_size": 32, "eval_episodes": 16, "learning_rate": 5e-3}
+    usual = {"num_envs": 16, "hidden_size": 32, "eval_episodes": 16} | quick_rates(script, 5e-3)
     usual |= {"batch_size": 64, "train_frequency": 16, "buffer_size": steps, "eval_every": 0}
     usual |= {"learning_starts": 320, "target_network_frequency": 160, "update_epochs": 2}
-    usual |= {"num_steps": 4 if script.Args.algo == "a2c" else 16, "lr_schedule": "constant"}
+    usual |= {"num_steps": 16 if script.Args.algo == "ppo" else 4, "lr_schedule": "constant"}
     flags = flags_of(script, **usual | flags)
     train(script, env_id=f"own_envs:{name}", env_kwargs=kwargs, total_timesteps=steps // 2, **flags)
     result = script.train(script.Args(resume="run", total_timesteps=steps))
@@ -131,8 +132,11 @@ def test_a_class_is_not_mistaken_for_a_stock_env_and_a_registered_name_keeps_its
         ({"wrappers": ["TimeLimit(5)"], "env_id": "Pong"}, "no wrappers or workers"),
         ({"time_feature": True, "env_id": "Pong"}, "no effect on Atari"),
         ({"time_feature": True, **image(9)}, "a2c or ppo"),
-        ({"action_mask": True, "env_id": "own_envs:Masked"}, "masked actions: use a2c or ppo"),
-        ({"env_id": "own_envs:Dials"}, "MultiBinary actions: use a2c or ppo"),
+        (
+            {"action_mask": True, "env_id": "own_envs:Masked"},
+            "masked actions: use a2c, acer, acktr or ppo",
+        ),
+        ({"env_id": "own_envs:Dials"}, "MultiBinary actions: use a2c, acktr or ppo"),
         ({"capture_video": True, "env_id": "odd_envs:Plain"}, "render mode"),
         ({"capture_video": True, "env_id": "own_envs:make_match"}, "must take render_mode"),
         ({"channel_order": "last"}, "no effect"),
@@ -175,6 +179,11 @@ def test_the_branches_probabilities_multiply(script):
     close(drawn[:, 1].bincount() / 20_000, [0.25, 0.75], "the padding is drawn", 0.01)
 
 
+@scripts("acer")
+def test_a_mask_is_obeyed_in_replayed_steps_too(script):
+    assert learn(script, "Masked", 4096, {"branches": 1}, action_mask=True) == 1
+
+
 @scripts(*POLICY)
 @pytest.mark.parametrize("branches", [1, 2])
 def test_a_mask_is_obeyed_and_the_best_allowed_action_is_learned(script, branches):
@@ -198,15 +207,15 @@ def test_the_first_ratio_is_one_under_a_mask(script):
     close(metric("losses/approx_kl")[-1][1], 0, "the stored or the new probability has no mask")
 
 
-@scripts(*POLICY)
+@scripts(*POLICY, "acer")
 def test_an_image_in_a_dict_is_convolved_beside_the_vector(script, capsys):
-    assert learn(script, "Camera", 6144, learning_rate=1e-3, hidden_size=128) == 1
+    assert learn(script, "Camera", 6144, hidden_size=128, **quick_rates(script, 1e-3)) == 1
     assert "observation['camera'] (6, 8, 3) as 3 planes of 6x8" in capsys.readouterr().err
     agent, env = script.load("run"), own_envs.Camera()
     assert any(isinstance(layer, torch.nn.Conv2d) for layer in agent.modules())
     obs = prepare_obs(env.reset(seed=0)[0], env.observation_space, spec=agent.spec)
     assert agent.act(obs) == env.cue
-    assert script.Args.algo == "a2c" or onnx_actions("run", obs) == env.cue
+    assert script.Args.algo != "ppo" or onnx_actions("run", obs) == env.cue
 
 
 @scripts("dqn", "ddpg", "ppo")

@@ -21,6 +21,7 @@ from helpers import (
     metric,
     needs_box,
     onnx_actions,
+    random_obs,
     same_weights,
     scripts,
     train,
@@ -178,11 +179,11 @@ def test_init_from_starts_with_the_other_runs_weights_and_statistics(script):
     frozen = flags_of(
         script, learning_rate=0.0, actor_learning_rate=0.0, fraction_learning_rate=0.0
     )
-    steps = 4 if hasattr(script, "Rollout") else 128  # a rollout moves the statistics a little
+    steps = 4 if hasattr(script, "Moments") else 128  # a rollout moves the statistics a little
     train(script, init_from="first", seed=2, total_timesteps=steps, **frozen)
     first, parts = weights("first"), checkpoint()["parts"]
     for network in (parts["agent"], parts.get("target", parts["agent"])):
-        for name in first:
+        for name in network:
             if not name.endswith(("watched", "batches")) and "moments" not in name:
                 close(network[name], first[name], f"{name} is not inherited, or has moved")
     assert parts["agent"].get("obs_moments.batches", 9) == 9
@@ -227,6 +228,19 @@ def test_any_run_loads_and_exports_for_any_batch_size(name):
     close(agent.act(obs), expected, "plainrl.load picks another script", 0)
     for rows in (slice(1), slice(None)):
         close(onnx_actions(path, obs[rows]), expected[rows], "the export differs from act", 1e-4)
+
+
+@pytest.mark.slow
+@scripts(*ALL)
+@pytest.mark.parametrize("kind", ["vectors", "images"])
+def test_a_new_run_exports_for_any_batch_size(script, kind):
+    kwargs = {"actions": "box" if needs_box(script) else "discrete"}
+    kwargs |= {"kind": "image", "shape": [3, 84, 90]} if kind == "images" else {}
+    train(script, env_id="toy_envs:Random-v0", env_kwargs=kwargs)
+    agent = script.load("run")
+    obs = random_obs(agent.spec, 9)
+    for rows in (obs[:1], obs):
+        close(onnx_actions("run", rows), agent.act(rows), "the export differs from act", 1e-4)
 
 
 def test_a_run_is_not_exported_as_python():

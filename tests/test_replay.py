@@ -29,12 +29,16 @@ def filled(rewards, ends="", capacity=64, **options):
     """Observations count up. In `ends`, T is terminal and L a time limit; both reset to 100."""
     rewards = np.array(rewards).reshape(len(rewards), -1)
     envs = rewards.shape[1]
-    replay = Replay(NUMBERS, capacity=capacity, num_envs=envs, gamma=0.5, **options)
+    played_with, spec = {}, NUMBERS
+    if options.get("keeps_probabilities"):
+        played_with = {"probabilities": tensor([[0.25, 0.75]] * envs)}
+        spec = Spec(obs_shape=(1,), num_actions=2)
+    replay = Replay(spec, capacity=capacity, num_envs=envs, gamma=0.5, **options)
     obs = torch.zeros(envs, 1)
     for reward, end in zip(rewards, ends.ljust(len(rewards), "."), strict=True):
         after = obs + 1 if end == "." else torch.full_like(obs, 100)
         step = make_step(after, obs + 1, reward, [end == "T"] * envs, [end != "."] * envs)
-        replay.add(obs, torch.zeros(envs, dtype=torch.long), step)
+        replay.add(obs, torch.zeros(envs, dtype=torch.long), step, **played_with)
         obs = after
     return replay
 
@@ -60,6 +64,27 @@ def test_a_short_window_bootstraps_from_the_final_observation_with_its_own_disco
 
 def test_the_reset_is_never_a_step():
     assert contents(filled([1, 1, 1], ".L")) == {(0, 1, 0.5, 1), (1, 1, 0.5, 2), (100, 1, 0.5, 101)}
+
+
+@pytest.mark.parametrize("end, discount", [("L", 0.5), ("T", 0)])
+def test_a_sequence_has_the_final_observation_as_a_row_with_no_step(end, discount):
+    # The ring has wrapped, so the final observation's slot once held a step.
+    rewards = [[reward, 10 * reward] for reward in range(12)]
+    replay = filled(rewards, "." * 10 + end, 16, n_step=4, keeps_probabilities=True)
+    batch = replay.sequences(latest=True)
+    close(batch.obs[:, 0, 0], [9, 10, 11, 100, 101], "the rows are not the latest")
+    close(batch.played[:, 1], [1, 1, 0, 1], "the reset is learned from")
+    real = batch.played[:, 0].bool()
+    close(batch.rewards[real], [[9, 90], [10, 100], [11, 110]], "envs are mixed")
+    close(batch.discounts[real, 0], [0.5, discount, 0.5], "a time limit is taken for an end")
+    close(batch.runs_on[real, 0], [1, 0, 1], "a trace runs into the next episode")
+    close(batch.probabilities[0, 0], [0.25, 0.75], "μ is lost")
+
+
+def test_a_drawn_sequence_never_crosses_the_write_position():
+    replay = filled([0] * 29, capacity=10, n_step=4, keeps_probabilities=True)
+    drawn = {tuple(replay.sequences().obs.flatten().tolist()) for _ in range(200)}
+    assert drawn == {tuple(range(first, first + 5)) for first in range(20, 26)}
 
 
 def test_returns_keep_to_their_env():

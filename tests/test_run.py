@@ -23,6 +23,8 @@ import pytest
 import torch
 from helpers import (
     ALL,
+    CONTINUOUS,
+    LESSONS,
     PIXELS,
     POLICY,
     ROOT,
@@ -88,15 +90,19 @@ def test_a_row_of_presets_with_a_cell_missing_is_named():
 @pytest.mark.parametrize(
     "algo, preset, env_id",
     [(algo, preset, "Pong") for algo in VALUE for preset in ("paper", "large")]
-    + [("a2c", "paper", "Pong"), ("ppo", "paper", "Pong")]
-    + [("ppo", "paper", "Pendulum-v1"), ("ddpg", "paper", "Pendulum-v1")],
+    + [(algo, "paper", "Pong") for algo in (*POLICY, *LESSONS, "pqn", "acer")]
+    + [("pqn", "large", "Pong")]
+    + [(algo, "paper", "CartPole-v1") for algo in LESSONS]
+    + [(algo, "paper", "Pendulum-v1") for algo in ("ppo", *CONTINUOUS)],
 )
 def test_paper_and_large_presets_start_and_update(algo, preset, env_id, monkeypatch):
     monkeypatch.setattr("common.run._setup.has_bfloat16", lambda device: True)
     script = import_script(algo)
-    flags = {"num_steps": 64} if algo in POLICY else {"learning_starts": 4, "buffer_size": 99}
+    flags = flags_of(script, num_steps=64, learning_starts=4, buffer_size=99)
     flags |= {"total_timesteps": 64 if preset == "large" else 8, "num_envs": 1, "eval_episodes": 1}
-    flags |= {"batch_size": 8} if preset == "large" else {}
+    flags |= flags_of(script, batch_size=8) if preset == "large" else {}
+    if algo == "acktr":  # whose eigenvectors for this network would take a minute
+        monkeypatch.setattr(script, "eigen", lambda x: (x.diagonal().clone(), torch.eye(len(x))))
     kwargs = {"max_num_frames_per_episode": 200} if env_id == "Pong" else {}
     script.train(
         script.Args(env_id=env_id, env_kwargs=kwargs, preset=preset, run_dir="run", **flags)

@@ -9,7 +9,7 @@ from common.errors import RunError, UserError
 from tools import sync
 
 import pytest
-from helpers import ALL, ROOT
+from helpers import ALL, LESSONS, ROOT
 
 SOURCE = sorted(
     path for top in ("algos", "common", "tools") for path in ROOT.glob(f"{top}/**/*.py")
@@ -104,7 +104,14 @@ def test_the_algorithm_comes_first(algo):
         "def load",
     ]
     lines = [text.count("\n", 0, re.search(f"(?m)^{mark}", text).start()) + 1 for mark in marks]
-    assert lines == sorted(lines) and lines[2] <= (190 if "Embedding" in text else 150)
+    assert lines == sorted(lines) and lines[2] <= (
+        100 if algo in LESSONS else 190 if "Embedding" in text else 150
+    )
+
+
+def test_the_first_lessons_are_the_shortest_scripts():
+    by_length = sorted(ALL, key=lambda algo: len(sync.Script(algo).lines))
+    assert set(by_length[:3]) == set(LESSONS)
 
 
 def imports_of(path):

@@ -12,6 +12,7 @@ import torch
 from helpers import (
     ALL,
     BOX_VECTORS,
+    CONTINUOUS,
     DISTRIBUTIONAL,
     PIXELS,
     QUANTILE,
@@ -309,7 +310,7 @@ def test_each_env_explores_apart(script):
     close(actions.bincount() / 6000, [0.8, 0.1, 0.1], "one ε draw serves every env", 0.02)
 
 
-@scripts(*VALUE, "ddpg")
+@scripts(*VALUE, *CONTINUOUS)
 @pytest.mark.parametrize("tau", [0.25, 1.0])
 def test_the_target_moves_by_tau(script, tau):
     target, agent = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
@@ -360,7 +361,7 @@ def test_the_small_network_starts_with_no_opinion_and_every_layer_learns(script,
         assert not torch.equal(new, old), name
 
 
-@scripts(*VALUE, "ddpg")
+@scripts(*VALUE, *CONTINUOUS)
 @pytest.mark.parametrize("frames, expected", [([1, 1], 2), ([1, -1], -4), ([1, 0], -1)])
 def test_the_first_convolution_doubles_motion_and_halves_the_rest(script, frames, expected):
     conv = script.MotionConv(2, 1, 1, bias=False)
@@ -369,7 +370,7 @@ def test_the_first_convolution_doubles_motion_and_halves_the_rest(script, frames
     close(output.item(), expected, "the mean is not over the frames")
 
 
-@scripts(*VALUE, "ddpg")
+@scripts(*VALUE, *CONTINUOUS)
 @pytest.mark.parametrize(
     "network, stack, places", [("small", 4, [0]), ("small", 1, []), ("nature", 4, [])]
 )

@@ -22,6 +22,7 @@ from helpers import (
     brief,
     checkpoint,
     finish,
+    flags_of,
     metric,
     needs_box,
     python,
@@ -85,9 +86,9 @@ def test_a_run_outlives_the_reader_of_its_output():
     assert process.wait(300) == 0 and Path("run/result.json").exists()
 
 
-@scripts(*POLICY)
+@scripts(*POLICY, "pqn", "acer")
 def test_a_signal_or_the_time_limit_ends_a_long_rollout_at_once(script):
-    flags = {"num_steps": 1_000_000, "total_timesteps": 10**9}
+    flags = {"num_steps": 1_000_000, "total_timesteps": 10**9} | flags_of(script, buffer_size=5e6)
     with pytest.raises(SystemExit, match="143"):
         breaking(script, 20, "SIGTERM", **flags)
     assert checkpoint()["step"] == 80
@@ -95,7 +96,7 @@ def test_a_signal_or_the_time_limit_ends_a_long_rollout_at_once(script):
     assert result["stop_reason"] == "max_minutes" and result["steps"] < 10**6
 
 
-@scripts("ppo")
+@scripts("ppo", "pqn")
 def test_a_signal_ends_a_long_update_at_once(script, monkeypatch):
     calls = []
     monkeypatch.setattr(

@@ -30,4 +30,5 @@ def inherit(parts: dict[str, Any], args: Any, spec: Spec) -> None:
     state |= {name: torch.tensor(1e30) for name in ours if name.endswith(".watched")}
     for part in parts.values():
         if isinstance(part, torch.nn.Module) and type(part) is type(agent):
-            restore_part(part, state, args.init_from)
+            held = part.state_dict().keys() & state.keys()  # a target may have only the critics
+            restore_part(part, {name: state[name] for name in held}, args.init_from)

@@ -10,14 +10,14 @@ from ..errors import UserError
 from ..spaces import Spec
 from ..text import either
 
-# "any" is Discrete or Box. "multi" adds MultiDiscrete, MultiBinary, masks, and images in a Dict.
-Actions = Literal["discrete", "bounded", "any", "multi"]
+# "masked" is Discrete, with masks and images in a Dict. "any" is Discrete or Box. "multi" is all.
+Actions = Literal["discrete", "masked", "bounded", "any", "multi"]
 _KINDS = {  # as users know them, and what serves them
-    "Discrete": ("discrete", "any", "multi"),
+    "Discrete": ("discrete", "masked", "any", "multi"),
     "Box": ("bounded", "any", "multi"),
     "unbounded Box": ("any", "multi"),
     "MultiDiscrete or MultiBinary": ("multi",),
-    "masked": ("multi",),
+    "masked": ("masked", "multi"),
 }
 
 

@@ -76,7 +76,7 @@ class Setup(Generic[ArgsT]):
             args.channel_order,
             args.time_feature,
             args.action_mask,
-            actions == "multi" and not vectors_only,
+            actions in ("masked", "multi") and not vectors_only,
         )
         self.args, self.device = args, pick_device(args.device)
         self._emulator_threads = 1  # when they have the cores to themselves, as in evaluation
@@ -101,8 +101,8 @@ class Setup(Generic[ArgsT]):
         cores = min(core_count(), 8) if pixels else 1
         self._emulator_threads = learning = args.threads or cores
         args.threads = learning
-        # With a replay, emulators run beside the update. A small one gains less from their cores.
-        beside = self.envs.protocol and hasattr(args, "buffer_size") and args.network != "nature"
+        # In dqn's family, emulators run beside the update. A small one gains less from their cores.
+        beside = self.envs.protocol and hasattr(args, "per") and args.network != "nature"
         if beside and self.device.type == "cpu" and not self.config["requested"]["threads"]:
             args.threads = max(1, cores // 2)
             learning = max(1, cores - args.threads)

@@ -137,7 +137,9 @@ class Encoder:
         """What the observations so far have lost on their way in, by a key for each part."""
         found = {f"values of {path}": part.doubt() for path, part in self._parts.items()}
         for name in self._flattened:
-            found[name] = f"the image {name} is flattened: a2c and ppo convolve it by default"
+            found[name] = (
+                f"the image {name} is flattened: a2c and its children convolve it by default"
+            )
         return {key: text for key, text in found.items() if text}
 
     def _mask(self, info: Any) -> np.ndarray:

@@ -1,0 +1,114 @@
+"""vqn, vsarsa, vac and pqn, against hand arithmetic."""
+
+from common.envs import Envs
+from common.run import Run
+
+import pytest
+import torch
+from helpers import LESSONS, close, make_agent, make_args, scripts, train
+from torch import tensor
+
+
+def one_step(script, terminal=False):
+    """From state 0 to state 1, by action 0 and for a reward of 1, and then action 0."""
+    zero = tensor([0])
+    columns = zero, zero, tensor([1.0]), tensor([terminal]), zero + 1, zero
+    return script.Steps(*columns[: len(script.Steps._fields)])
+
+
+@scripts("vqn", "vsarsa")
+@pytest.mark.parametrize("terminal", [False, True])
+def test_the_target_and_the_gradient_that_stops_at_it(script, terminal):
+    agent, args = make_agent(script, gamma=0.9)
+    table = tensor([[3.0, 7], [2, 5]], requires_grad=True)
+    agent.q_values, batch = table.__getitem__, one_step(script, terminal)
+    target = 1 if terminal else {"vqn": 5.5, "vsarsa": 2.8}[args.algo]
+    close(script.compute_targets(agent, batch, args), [target], "the wrong next action")
+    gradient = torch.autograd.grad(script.compute_loss(agent, batch, args)[0], table)[0]
+    close(gradient, [[2 * (3 - target), 0], [0, 0]], "the target is not detached")
+
+
+@scripts("vsarsa")
+def test_sarsa_plays_the_action_that_it_learned_from_within_an_episode(script, monkeypatch):
+    batches = []
+    monkeypatch.setattr(script, "update", lambda *args: batches.append(args[2]) or {})
+    train(script, env_id="toy_envs:Counter-v0", env_kwargs={"length": 4})
+    steps = script.Steps(*map(torch.stack, zip(*batches, strict=True)))
+    kept, last = steps.next_actions[:-1] == steps.actions[1:], steps.obs[:-1, :, 0] == 3
+    assert kept[~last].all(), "Likely mistake: a' is drawn again"
+    assert kept[last].float().mean() < 0.6, "Likely mistake: a' outlives its episode"
+
+
+@scripts("vac")
+def test_delta_is_only_a_number_to_the_actor_and_the_target_to_the_critic(script):
+    agent, args = make_agent(script, gamma=0.9)
+    values, logits = tensor([2.0, 3], requires_grad=True), tensor([[1.0, 3]]).log().requires_grad_()
+    agent.values, agent.actor.forward = values.__getitem__, lambda obs: logits
+    loss, metrics = script.compute_loss(agent, one_step(script), args)
+    close(metrics["losses/policy_loss"], 2.3567, "the sign, or δ", 1e-4)
+    on_values, on_logits = torch.autograd.grad(loss, [values, logits])
+    close(on_values, [-3.4, 0], "a gradient leaks through the target or the policy's δ")
+    close(on_logits, [[-1.275, 1.275]], "a good action is made less likely")
+    close(script.compute_targets(agent, one_step(script, True), args), [1], "an end bootstraps")
+
+
+@scripts("vac")
+def test_the_actor_draws_with_its_probabilities(script):
+    agent, _ = make_agent(script)
+    agent.actor.forward = lambda obs: obs
+    actions = script.explore(agent, tensor([[7.0, 2, 1]]).log().expand(20_000, 3))
+    close(actions.bincount() / 20_000, [0.7, 0.2, 0.1], "the noise's sign", 0.01)
+
+
+@scripts("vqn", "vsarsa", "pqn")
+@pytest.mark.parametrize("step, epsilon", [(0, 1), (50, 0.55), (900, 0.1)])
+def test_epsilon_falls_and_each_env_explores_apart(script, step, epsilon):
+    args = make_args(script, end_e=0.1, exploration_steps=100)
+    actions = script.explore(tensor([[0.0, 1, 0, 0]]).expand(20_000, 4), step, args)
+    shares = epsilon / 4 + (1 - epsilon) * torch.eye(4)[1]
+    close(actions.bincount() / 20_000, shares, "ε's schedule", 0.01)
+
+
+@scripts(*LESSONS, "pqn", "acer")
+def test_actions_count_from_the_spaces_start(script):
+    kwargs = {"start": -1}
+    train(script, env_id="toy_envs:Counter-v0", env_kwargs=kwargs)  # the env asserts it
+    agent, _ = make_agent(script, Envs("toy_envs:Counter-v0", env_kwargs=kwargs).spec)
+    for weight in agent.parameters():
+        torch.nn.init.zeros_(weight)
+    assert agent.act(torch.zeros(1, 1)) == -1
+
+
+@scripts(*LESSONS, "pqn")
+def test_the_statistics_are_saved_and_frozen(script):
+    train(script, env_id="toy_envs:Counter-v0")  # half of the observations are 0, and half 1
+    agent = script.load("run")
+    agent.act(tensor([[50.0]]))
+    for network in agent.children():
+        network.layers = network.output = torch.nn.Identity()
+        close(network(tensor([[1.5]])), [[2]], "statistics are not saved, or move in acting")
+
+
+@scripts("pqn")
+@pytest.mark.parametrize(
+    "terminal, done, expected",
+    [(0, 0, [16.525, 24.5, 30]), (0, 1, [14.5, 20, 30]), (1, 1, [6.4, 2, 30])]
+    + [(1, 0, [6.4, 2, 30])],  # a lost life
+)
+def test_lambda_returns_at_each_kind_of_end(script, terminal, done, expected):
+    numbers = tensor([[1.0, 2, 3], [10, 20, 30]])[:, :, None]
+    ends = tensor([[0, terminal, 0], [0, done, 0]]).bool()[:, :, None]
+    returns = script.compute_targets(*numbers, *ends, make_args(script, gamma=0.9, q_lambda=0.5))
+    close(returns[:, 0], expected, "a value is a step out, or the ends are confused")
+
+
+@scripts("pqn")
+def test_a_rollout_values_the_final_observation_and_random_actions_cut_no_trace(script):
+    flags = {"num_envs": 2, "num_steps": 4, "gamma": 0.5, "q_lambda": 1.0, "device": "cpu"}
+    args = script.Args(env_id="toy_envs:Counter-v0", **flags)
+    with Run(args, script.PRESETS, actions="discrete") as run:
+        agent = script.Agent(run.envs.spec, run.args)
+        agent.q_values = lambda obs: obs * tensor([1.0, 4, 0])
+        rollout, _ = script.collect(run, agent, run.start(agent=agent))
+    close(rollout.obs[::2, 0], [0, 1, 0, 1], "a reset step is learned from")
+    close(rollout.returns, [3.5, 3.5, 5, 5] * 2, "the reset observation is bootstrapped from")

@@ -150,7 +150,7 @@ def compute_loss(agent: Agent, average: Agent, batch: Sequences, args: Args) -> 
     q_values = agent.action_values(obs, features).view(shape)
     values = (policy * q_values).sum(2).detach()
     policy, q_values = policy[:-1], q_values[:-1]  # the last row only gives a value to go on from
-    chosen = F.one_hot(batch.actions, policy.shape[2])
+    chosen = torch.zeros_like(policy).scatter(2, batch.actions[..., None], 1)
     taken = (chosen * q_values).sum(2)
     with torch.no_grad():
         behaviour, log_policy = batch.probabilities, (policy + TINY).log()

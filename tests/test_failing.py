@@ -91,18 +91,18 @@ def refusal(command, monkeypatch, capsys):
         ("fork dqn mine.txt", ".py"),
         ("fork dqn random.py", "would hide the module"),
         ("fork dqn torch.py", "would hide the module"),
-        ("sac", "unknown command"),
+        ("nonesuch", "unknown command"),
         ("play nowhere --bogus 3", "unknown argument --bogus"),
         ("play nowhere --env-kwargs n=9", "--env-kwargs must be a JSON object"),
         ("play nowhere", "there is no nowhere"),
         ("play nowhere --video a.avi", ".mp4"),
         ("plot nowhere", "no run"),
         ("plot . --out a.bmp", ".png"),
-        ("sweep --algos sac", "no script"),
+        ("sweep --algos nonesuch", "no script"),
         ("sweep --algos dqn --vary gamma", "FLAG=VALUE"),
         ("sweep --algos dqn -- --seed 3", "--seeds"),
-        ("export sac", "no script"),
-        ("bench --cases sac", "choose from"),
+        ("export nonesuch", "no script"),
+        ("bench --cases nonesuch", "choose from"),
     ],
 )
 def test_a_mistake_gets_its_cause_and_leaves_no_folder(command, cause, monkeypatch, capsys):
@@ -232,6 +232,8 @@ def test_a_nan_in_the_loss_never_replaces_a_good_checkpoint(script, monkeypatch)
         return loss * torch.nan, *rest
 
     monkeypatch.setattr(script, name, poisoned)
+    defaults = tuple(poisoned if x is original else x for x in script.update.__defaults__ or ())
+    monkeypatch.setattr(script.update, "__defaults__", defaults)
     with pytest.raises(Exception, match="(?i)nan.*--learning-rate"):
         script.train(script.Args(resume="run", total_timesteps=512))
     assert Path("run/checkpoint.pt").read_bytes() == before

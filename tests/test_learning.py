@@ -86,7 +86,8 @@ def test_values_bootstrap_through_a_time_limit_in_the_other_loops(script):
         values = (agent.policy(features, obs) * agent.action_values(obs, features)).sum(1)
     else:
         values = agent.values(obs) if script.Args.algo == "vac" else agent.q_values(obs).amax(1)
-    close(values, [2, 2], "a time limit is treated as terminal", 0.3)
+    # They would be 1.5 and 1. The last state is never left, so its value is only extrapolated.
+    assert (values > 1.7).all(), "Likely mistake: a time limit is treated as terminal"
 
 
 @scripts(*DISTRIBUTIONAL)

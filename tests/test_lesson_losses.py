@@ -28,6 +28,16 @@ def test_the_target_and_the_gradient_that_stops_at_it(script, terminal):
     close(gradient, [[2 * (3 - target), 0], [0, 0]], "the target is not detached")
 
 
+@scripts(*LESSONS)
+@pytest.mark.parametrize("terminal", [False, True])
+def test_an_episodes_last_step_leads_to_its_final_observation(script, terminal, monkeypatch):
+    seen = []
+    monkeypatch.setattr(script, "update", lambda *args: seen.append(args[2]) or {})
+    train(script, env_id="toy_envs:Counter-v0", env_kwargs={"terminal": terminal})
+    steps = [[x.obs[0, 0], x.next_obs[0, 0], x.terminal[0]] for x in seen[:3]]
+    close(steps, [[0, 1, 0], [1, 2, terminal], [0, 1, 0]], "the reset is learned from")
+
+
 @scripts("vsarsa")
 def test_sarsa_plays_the_action_that_it_learned_from_within_an_episode(script, monkeypatch):
     batches = []

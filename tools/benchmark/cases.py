@@ -22,6 +22,14 @@ class Case:
     def atari(self) -> bool:
         return self.env == "Pong"
 
+    @property
+    def continuous(self) -> bool:
+        return self.env == "Pendulum-v1"
+
+    @property
+    def layers(self) -> list[int]:
+        return [self.hidden, self.hidden * 3 // 4 if self.algo == "ddpg" else self.hidden]
+
 
 BUFFER, WARM_UP, TARGET_EVERY, EPSILON = 20_000, 320, 2000, 0.05  # all but the last in steps
 BOTH = ("sb3", "tianshou")
@@ -38,6 +46,8 @@ CASES = {
         "ppo", "CartPole-v1", BOTH, envs=4, hidden=64, rollout=128, batch=128, epochs=4
     ),
     "ddpg-pendulum": Case("ddpg", "Pendulum-v1", BOTH, hidden=128, batch=128, steps_per_update=8),
+    "td3-pendulum": Case("td3", "Pendulum-v1", BOTH, hidden=128, batch=128, steps_per_update=8),
+    "sac-pendulum": Case("sac", "Pendulum-v1", BOTH, hidden=128, batch=128, steps_per_update=8),
 }
 # The settings of Tianshou's own FQF example, which its published Pong curve comes from.
 TIANSHOU_EXAMPLE = replace(CASES["fqf"], envs=10, steps_per_update=10, n_step=3)
@@ -60,7 +70,9 @@ def our_args(case: Case) -> dict[str, Any]:
         return args
     args |= {"batch_size": case.batch, "train_frequency": case.steps_per_update}
     args |= {"buffer_size": BUFFER, "learning_starts": WARM_UP, "n_step": case.n_step}
-    if case.algo != "ddpg":
+    if case.algo == "sac":  # as the peers do
+        args["policy_frequency"] = 1
+    if not case.continuous:
         args |= {"target_network_frequency": TARGET_EVERY, "end_e": EPSILON, "exploration_steps": 1}
     if case.quantiles:
         args["num_quantiles"] = case.quantiles

@@ -18,7 +18,7 @@ RATE = 1e-4
 def sb3(case: Case, device: str, tick: Callable[[int], None]) -> None:
     import ale_py
     from sb3_contrib import QRDQN
-    from stable_baselines3 import A2C, DDPG, DQN, PPO
+    from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.noise import NormalActionNoise
@@ -29,7 +29,7 @@ def sb3(case: Case, device: str, tick: Callable[[int], None]) -> None:
         envs = VecFrameStack(make_atari_env(f"{case.env}NoFrameskip-v4", case.envs, seed=1), 4)
     else:
         envs = make_vec_env(case.env, case.envs, seed=1)
-    network: dict[str, Any] = {} if case.atari else {"net_arch": [case.hidden, case.hidden]}
+    network: dict[str, Any] = {} if case.atari else {"net_arch": case.layers}
     options: dict[str, Any] = {"learning_rate": RATE, "device": device, "policy_kwargs": network}
     if case.rollout:
         options["n_steps"] = case.rollout
@@ -38,10 +38,9 @@ def sb3(case: Case, device: str, tick: Callable[[int], None]) -> None:
     else:
         options |= {"buffer_size": BUFFER, "learning_starts": WARM_UP, "batch_size": case.batch}
         options |= {"train_freq": 1, "gradient_steps": case.envs // case.steps_per_update}
-        if case.algo == "ddpg":
-            network["net_arch"] = [case.hidden, case.hidden * 3 // 4]
+        if case.algo in ("ddpg", "td3"):
             options["action_noise"] = NormalActionNoise(np.zeros(1), np.full(1, 0.1))
-        else:
+        if not case.continuous:
             options |= {"target_update_interval": TARGET_EVERY}
             options |= {"exploration_initial_eps": EPSILON, "exploration_final_eps": EPSILON}
     if case.quantiles:
@@ -54,13 +53,14 @@ def sb3(case: Case, device: str, tick: Callable[[int], None]) -> None:
         def _on_step(self) -> bool:
             return True
 
-    kind = {"dqn": DQN, "qr_dqn": QRDQN, "ppo": PPO, "a2c": A2C, "ddpg": DDPG}[case.algo]
+    kinds = {"dqn": DQN, "qr_dqn": QRDQN, "ppo": PPO, "a2c": A2C}
+    kind = (kinds | {"ddpg": DDPG, "td3": TD3, "sac": SAC})[case.algo]
     kind("CnnPolicy" if case.atari else "MlpPolicy", envs, **options).learn(10**12, Tick())
 
 
 def tianshou_algorithm(case: Case, env: Any) -> Any:
     from tianshou import algorithm as algorithms
-    from tianshou.algorithm.modelfree import c51, ddpg, dqn, fqf, iqn, qrdqn, reinforce
+    from tianshou.algorithm.modelfree import c51, ddpg, dqn, fqf, iqn, qrdqn, reinforce, sac
     from tianshou.algorithm.optim import AdamOptimizerFactory, RMSpropOptimizerFactory
     from tianshou.env.atari import atari_network as atari
     from tianshou.exploration import GaussianNoise
@@ -70,18 +70,29 @@ def tianshou_algorithm(case: Case, env: Any) -> Any:
     space, shape = env.action_space, env.observation_space.shape
     adam, actions = AdamOptimizerFactory(lr=RATE), space.shape or int(space.n)
     image: dict[str, Any] = {"c": 4, "h": 84, "w": 84, "action_shape": actions}
-    hidden = [case.hidden, case.hidden * 3 // 4 if case.algo == "ddpg" else case.hidden]
 
     def mlp(**options: Any) -> Any:
-        return Net(state_shape=shape, hidden_sizes=hidden, **options)
+        return Net(state_shape=shape, hidden_sizes=case.layers, **options)
 
-    if case.algo == "ddpg":
+    if case.continuous:
+        critics: dict[str, Any] = {}
+        for name in ("critic", "critic2")[: 1 + (case.algo != "ddpg")]:
+            body = mlp(action_shape=actions, concat=True)
+            critics[name] = continuous.ContinuousCritic(preprocess_net=body)
+            critics[f"{name}_optim"] = adam
+        if case.algo == "sac":
+            actor = continuous.ContinuousActorProbabilistic(
+                preprocess_net=mlp(), action_shape=actions, unbounded=True, conditioned_sigma=True
+            )
+            policy = sac.SACPolicy(actor=actor, action_space=space)
+            alpha = sac.AutoAlpha(-1.0, 0.0, adam)
+            return algorithms.SAC(policy=policy, policy_optim=adam, alpha=alpha, **critics)
         actor = continuous.ContinuousActorDeterministic(preprocess_net=mlp(), action_shape=actions)
-        critic = continuous.ContinuousCritic(preprocess_net=mlp(action_shape=actions, concat=True))
         policy = ddpg.ContinuousDeterministicPolicy(
             actor=actor, exploration_noise=GaussianNoise(sigma=0.1), action_space=space
         )
-        return algorithms.DDPG(policy=policy, policy_optim=adam, critic=critic, critic_optim=adam)
+        kind = algorithms.DDPG if case.algo == "ddpg" else algorithms.TD3
+        return kind(policy=policy, policy_optim=adam, **critics)
 
     if case.rollout:
         if case.atari:

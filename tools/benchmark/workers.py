@@ -103,8 +103,10 @@ def ours(pipe: Connection, algo: str, args: dict[str, Any], cores: list[int], gr
         torch.distributed.init_process_group("gloo", meeting, world_size=count, rank=rank)
     acting = "collect" if hasattr(script, "collect") else "explore"
     turns.time(script, acting, "acting")
-    turns.time(script, "update", "update")
-    turns.time(CompiledUpdate, "__call__", "update")  # which has the replay's sampling in it
+    if args.get("compile"):
+        turns.time(CompiledUpdate, "__call__", "update")  # which has the replay's sampling in it
+    else:
+        turns.time(script, "update", "update")
     for name in ("send", "recv"):
         turns.time(Envs, name, "emulator", inside="acting" if acting == "collect" else "")
     for name in ("add", "sample", "update_priorities"):

@@ -82,7 +82,8 @@ class Agent(nn.Module):
         self.actor = orthogonal(nn.Linear(args.hidden_size, spec.num_actions), gain=0.01)
         self.critic = orthogonal(nn.Linear(args.hidden_size, 1), gain=1.0)
         if not spec.discrete:
-            self.log_std = nn.Parameter(torch.zeros(spec.num_actions))
+            # From a2c's wider σ, clipped draws pull the mean into a corner before σ can narrow.
+            self.log_std = nn.Parameter(torch.full((spec.num_actions,), -1.0))
             self.low = nn.Buffer(torch.tensor(spec.action_low))
             self.high = nn.Buffer(torch.tensor(spec.action_high))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -494,10 +495,10 @@ PRESETS = preset_table(
     hidden_size=           (64,         64,           256,        512),
     precision=             ("auto",     "auto",       "auto",     "float32"),
     eval_every=            (100_000,    100_000,      250_000,    250_000),
-    kl_clip=               (5e-3,       0.02,         5e-3,       1e-3),
-    damping=               (0.01,       0.01,         0.01,       0.01),
+    kl_clip=               (5e-3,       0.01,         5e-3,       1e-3),
+    damping=               (0.01,       0.1,          0.01,       0.01),
     fisher_batch_size=     (512,        512,          32,         640),
-    refresh_updates=       (5,          5,            40,         10),
+    refresh_updates=       (5,          1,            40,         10),
     num_steps=             (16,         32,           20,         20),
     gamma=                 (0.99,       0.99,         0.99,       0.99),
     gae_lambda=            (0.95,       0.95,         0.9,        1.0),
@@ -505,7 +506,7 @@ PRESETS = preset_table(
     vf_coef=               (0.5,        0.5,          0.5,        0.5),
     norm_obs=              (True,       True,         True,       False),
     norm_reward=           (True,       True,         False,      False),
-    learning_rate=         (0.25,       0.25,         0.25,       0.25),
+    learning_rate=         (0.25,       0.1,          0.25,       0.25),
     lr_schedule=           ("linear",   "linear",     "linear",   "linear"),
 )  # fmt: skip
 

@@ -10,7 +10,7 @@ Paper: Lillicrap et al. 2016, "Continuous control with deep reinforcement learni
     python algos/ddpg.py --env-id LunarLanderContinuous-v3 --num-envs 20 --total-timesteps 3e5
 
 The defaults are tuned to learn in minutes: smaller networks, many envs, fewer updates, 5-step
-returns, Gaussian noise and falling rates. --preset paper has the published settings for vector
+returns, fading noise and falling rates. --preset paper has the published settings for vector
 observations. Every preset has LayerNorm after each hidden layer, where the paper has batch
 normalisation, and keeps the actor off the flat ends of its tanh.
 
@@ -331,7 +331,7 @@ def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
 
 PRESETS = preset_table(
     preset=                   ("continuous", "pixels",     "paper"),
-    total_timesteps=          (200_000,      300_000,      2_500_000),
+    total_timesteps=          (300_000,      300_000,      2_500_000),
     num_envs=                 (16,           16,           1),
     network=                  ("mlp",        "small",      "mlp"),
     hidden_size=              (128,          256,          400),
@@ -340,10 +340,10 @@ PRESETS = preset_table(
     gamma=                    (0.99,         0.99,         0.99),
     tau=                      (0.02,         0.01,         1e-3),
     n_step=                   (5,            5,            1),
-    noise=                    ("gaussian",   "gaussian",   "ou"),
-    exploration_noise=        (0.3,          0.3,          0.2),
+    noise=                    ("ou",         "ou",         "ou"),
+    exploration_noise=        (0.4,          0.4,          0.2),
     end_noise=                (0.1,          0.1,          0.2),
-    exploration_steps=        (100_000,      100_000,      1),
+    exploration_steps=        (200_000,      100_000,      1),
     buffer_size=              (500_000,      50_000,       1_000_000),
     batch_size=               (128,          64,           64),
     learning_starts=          (5000,         5000,         64),

@@ -408,7 +408,7 @@ def explained_variance(rollout: Rollout) -> Tensor:
 
 PRESETS = preset_table(
     preset=                ("control",  "continuous", "pixels",   "paper",    "paper/continuous"),
-    total_timesteps=       (299_008,    999_424,      1_999_872,  10_000_000, 1_000_000),
+    total_timesteps=       (499_712,    999_424,      1_999_872,  10_000_000, 1_000_000),
     num_envs=              (16,         16,           16,         8,          1),
     terminal_on_life_loss= (False,      False,        True,       True,       False),
     network=               ("mlp",      "mlp",        "small",    "nature",   "mlp"),
@@ -420,7 +420,7 @@ PRESETS = preset_table(
     update_epochs=         (8,          5,            2,          3,          10),
     num_minibatches=       (4,          8,            4,          4,          32),
     num_steps=             (64,         128,          32,         128,        2048),
-    gamma=                 (0.99,       0.99,         0.99,       0.99,       0.99),
+    gamma=                 (0.997,      0.99,         0.99,       0.99,       0.99),
     gae_lambda=            (0.95,       0.95,         0.9,        0.95,       0.95),
     ent_coef=              (3e-3,       0.0,          0.01,       0.01,       0.0),
     vf_coef=               (0.5,        0.5,          0.5,        1.0,        0.5),

@@ -11,8 +11,8 @@ methods".
     python algos/td3.py --env-id Hopper-v5
 
 The defaults are tuned to learn in minutes: smaller networks, many envs, fewer updates, n-step
-returns and falling rates. --preset paper has the settings of the authors' code. Every preset has
-standardised inputs and LayerNorm, and keeps the actor off the flat ends of its tanh.
+returns, drifting noise and falling rates. --preset paper has the settings of the authors' code.
+Every preset has standardised inputs and LayerNorm, and keeps the actor off its tanh's flat ends.
 
 Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
 Differs from ddpg.py in: Agent.value, compute_targets, critic_loss, update, train, Network,
@@ -350,15 +350,15 @@ PRESETS = preset_table(
     policy_frequency=         (2,            2,            2),
     gamma=                    (0.99,         0.99,         0.99),
     tau=                      (0.03,         0.02,         5e-3),
-    n_step=                   (3,            3,            1),
-    noise=                    ("gaussian",   "gaussian",   "gaussian"),
-    exploration_noise=        (0.3,          0.3,          0.1),
+    n_step=                   (5,            5,            1),
+    noise=                    ("ou",         "ou",         "gaussian"),
+    exploration_noise=        (0.4,          0.4,          0.1),
     end_noise=                (0.1,          0.1,          0.1),
     exploration_steps=        (200_000,      100_000,      1),
     buffer_size=              (500_000,      50_000,       1_000_000),
     batch_size=               (128,          64,           256),
     learning_starts=          (5000,         5000,         25_000),
-    train_frequency=          (4,            16,           1),
+    train_frequency=          (6,            16,           1),
     learning_rate=            (2e-3,         3e-4,         3e-4),
     actor_learning_rate=      (1e-3,         1e-4,         3e-4),
     lr_schedule=              ("linear",     "linear",     "constant"),

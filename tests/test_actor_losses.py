@@ -209,7 +209,12 @@ def test_unbounded_actions_pass_through(script):
 
 @scripts("ddpg", "td3")
 def test_noise_scales_with_each_range_and_decays(script):
-    flags = {"exploration_noise": 0.2, "end_noise": 0.0, "exploration_steps": 100, "noise": "gaussian"}
+    flags = {
+        "exploration_noise": 0.2,
+        "end_noise": 0.0,
+        "exploration_steps": 100,
+        "noise": "gaussian",
+    }
     agent, args = make_agent(script, BOX_VECTORS, learning_starts=1, **flags)
     agent.policy = lambda obs: torch.zeros(len(obs), 2)
     noise = script.next_noise(torch.full((8000, 2), 9.0), args)

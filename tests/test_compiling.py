@@ -38,6 +38,7 @@ def assert_learns_the_same(script, **flags):
     assert losses[0] and losses[1] == pytest.approx(losses[0], rel=1e-3, abs=1e-4)
 
 
+@pytest.mark.slow
 @scripts(*ALL)
 def test_one_graph_holds_the_whole_update_while_the_schedules_move(script, graphs, monkeypatch):
     monkeypatch.setattr(compiling, "_CHECKED_CALL", 5)

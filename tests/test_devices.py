@@ -142,6 +142,7 @@ def test_bfloat16_runs_the_convolutions_and_leaves_outputs_in_float32(script):
     assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.05, abs=0.01)
 
 
+@pytest.mark.slow
 @scripts(*ALL)
 @pytest.mark.parametrize("pixels", [False, True])
 def test_the_loss_traces_as_one_graph_and_act_exports(script, pixels):

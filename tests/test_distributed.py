@@ -88,6 +88,7 @@ def torchrun(hosts, node, nodes, *command):
     return start(*launcher, *command, GLOO_SOCKET_IFNAME="net", CUDA_VISIBLE_DEVICES="")
 
 
+@pytest.mark.slow
 def test_processes_agree_on_everything_but_their_experience(hosts):
     finish(torchrun(hosts, 0, 1, ROOT / "tests/rank.py"))
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
@@ -119,6 +120,7 @@ def test_processes_agree_on_everything_but_their_experience(hosts):
     )
 
 
+@pytest.mark.slow
 def test_two_hosts_stop_together_survive_a_kill_and_resume(hosts):
     def launch(*flags):
         return [torchrun(hosts, node, 2, ROOT / "algos/dqn.py", *flags) for node in (0, 1)]

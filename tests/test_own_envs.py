@@ -207,6 +207,7 @@ def test_the_first_ratio_is_one_under_a_mask(script):
     close(metric("losses/approx_kl")[-1][1], 0, "the stored or the new probability has no mask")
 
 
+@pytest.mark.slow
 @scripts(*POLICY, "acer")
 def test_an_image_in_a_dict_is_convolved_beside_the_vector(script, capsys):
     assert learn(script, "Camera", 6144, hidden_size=128, **quick_rates(script, 1e-3)) == 1
@@ -242,6 +243,7 @@ def test_the_time_feature_counts_each_envs_episode():
     close([step.obs[1, 1] for step in steps], [0.001, 0, 0.001, 0], "the envs share a counter")
 
 
+@pytest.mark.slow
 @scripts(*ALL)
 def test_the_time_feature_lets_an_agent_tell_the_halves_apart(script):
     flags = {"gamma": 0.3, "n_step": 1, "v_min": 0.0, "v_max": 2.0}

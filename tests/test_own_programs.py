@@ -220,6 +220,7 @@ def test_init_from_keeps_this_runs_grid():
     assert c51.load("run").atoms[-1] == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_any_run_loads_and_exports_for_any_batch_size(name):
     path = RELEASE / name / "best.pt"

@@ -141,6 +141,7 @@ def test_an_install_gives_the_command_and_one_package(way):
         assert "mean" in finish(start(command, "play", "run", "--script=mine/fork.py"))
 
 
+@pytest.mark.slow
 def test_each_exported_file_trains_resumes_and_loads_alone():
     for algo in ALL:
         Path(f"my_{algo}.py").write_text(export(algo), encoding="utf-8")

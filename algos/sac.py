@@ -68,6 +68,7 @@ class Args(RunArgs):
     # Optimiser
     learning_rate: NonNegative = PRESET  # the critic's, at the start
     actor_learning_rate: NonNegative = PRESET  # the actor's, at the start
+    alpha_learning_rate: NonNegative = PRESET  # α's, at the start; 0 keeps α as it is
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
     weight_decay: NonNegative = PRESET  # the L2 penalty on the critic's weights
     max_grad_norm: Positive | None = None  # clip each network's gradient to this length
@@ -322,7 +323,7 @@ def make_optimizers(agent: Agent, args: Args) -> Optimizers:
     return {
         "actor_optimizer": optim.Adam(actor, args.actor_learning_rate, fused=fused),
         "optimizer": optim.Adam(critic, args.learning_rate, weight_decay=decay, fused=fused),
-        "alpha_optimizer": optim.Adam([agent.log_alpha], args.learning_rate, fused=fused),
+        "alpha_optimizer": optim.Adam([agent.log_alpha], args.alpha_learning_rate, fused=fused),
     }
 
 
@@ -352,6 +353,7 @@ PRESETS = preset_table(
     train_frequency=          (4,            16,           1),
     learning_rate=            (2e-3,         3e-4,         3e-4),
     actor_learning_rate=      (1e-3,         1e-4,         3e-4),
+    alpha_learning_rate=      (2e-3,         3e-4,         3e-4),
     lr_schedule=              ("linear",     "linear",     "constant"),
     weight_decay=             (0.0,          0.0,          0.0),
 )  # fmt: skip

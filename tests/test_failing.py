@@ -53,7 +53,7 @@ def refusal(command, monkeypatch, capsys):
         ("dqn --start-e 0.5 --exploration-steps 9", "within the warm-up"),
         ("ddpg --preset paper --exploration-noise 0.9", "within the warm-up"),
         ("dqn --compile --device cpu", "C++ compiler"),
-        ("dqn --env-id Pendulum-v1", "use a2c, ddpg"),
+        ("dqn --env-id Pendulum-v1", "use a2c, acktr, ddpg"),
         ("ddpg --env-id CartPole-v1", "c51, dqn"),
         (
             """ddpg --env-id toy_envs:Random-v0 --env-kwargs '{"actions": "unbounded"}'""",

@@ -55,6 +55,7 @@ def learn(script, name, steps, env_kwargs=None, **flags):
     usual |= {"batch_size": 64, "train_frequency": 16, "buffer_size": steps, "eval_every": 0}
     usual |= {"learning_starts": 320, "target_network_frequency": 160, "update_epochs": 2}
     usual |= {"num_steps": 16 if script.Args.algo == "ppo" else 4, "lr_schedule": "constant"}
+    usual |= {"policy_frequency": 1}
     flags = flags_of(script, **usual | flags)
     train(script, env_id=f"own_envs:{name}", env_kwargs=kwargs, total_timesteps=steps // 2, **flags)
     result = script.train(script.Args(resume="run", total_timesteps=steps))

@@ -176,9 +176,7 @@ def test_a_file_of_flags_that_is_wrong_is_refused(name, text, cause):
 @scripts(*ALL)
 def test_init_from_starts_with_the_other_runs_weights_and_statistics(script):
     train(script, "first")
-    frozen = flags_of(
-        script, learning_rate=0.0, actor_learning_rate=0.0, fraction_learning_rate=0.0
-    )
+    frozen = {name: 0.0 for name in script.Args.__dataclass_fields__ if "learning_rate" in name}
     steps = 4 if hasattr(script, "Moments") else 128  # a rollout moves the statistics a little
     train(script, init_from="first", seed=2, total_timesteps=steps, **frozen)
     first, parts = weights("first"), checkpoint()["parts"]

@@ -202,7 +202,7 @@ for command in sys.argv[1:]:
         "fqf --num-quantiles 1e9": "--num-quantiles must be at most",
         "dqn --train-frequency 1e-9": "--train-frequency must be at least",
         "ppo --env-id Pong --num-steps 1e5": "6.0 GB: lower --num-steps",
-        "dqn --env-id Pong --num-envs 1 --buffer-size 1e6": "6.0 GB: lower --buffer-size",
+        "dqn --env-id Pong --num-envs 1 --buffer-size 1e7": "6.0 GB: lower --buffer-size",
     }
     lines = python("sizes.py", *causes).splitlines()
     assert [cause in line for cause, line in zip(causes.values(), lines, strict=True)] == [

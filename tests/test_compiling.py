@@ -1,5 +1,6 @@
 """--compile, and the check that compares a device with the CPU."""
 
+import importlib
 import shutil
 import sys
 
@@ -26,6 +27,7 @@ def graphs(monkeypatch):
         return lambda: record(*state)
 
     monkeypatch.setattr(compiling, "_compiled", as_recorded)
+    importlib.import_module("torch._inductor.config")  # which keeps the first CXX that it sees
     monkeypatch.setenv("CXX", sys.executable)  # any program will do, as none is run
     return made
 

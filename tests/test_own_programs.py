@@ -17,7 +17,6 @@ from helpers import (
     RELEASE,
     checkpoint,
     close,
-    flags_of,
     metric,
     needs_box,
     onnx_actions,

@@ -1,6 +1,7 @@
 """`@scripts(...)` runs a test on each script named. `--script=FILE` runs them on your own copy."""
 
 import os
+import signal
 from pathlib import Path
 
 from tools.scripts import import_script
@@ -13,6 +14,8 @@ os.environ.update(
     WANDB_X_DISABLE_META="true", WANDB_X_DISABLE_MACHINE_INFO="true", SDL_AUDIODRIVER="dummy",
     ORT_DISABLE_TELEMETRY="1",
 )  # fmt: skip
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)  # outlive a hang-up, but keep nohup from the runs
 
 
 def pytest_addoption(parser):

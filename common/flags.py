@@ -32,7 +32,7 @@ _FREE_ON_RESUME = {
     *(*HARDWARE_FLAGS, "compile", "buffer_device", "resume", "total_timesteps", "max_minutes"),
     *("stop_at_return", "eval_every", "eval_episodes", "eval_epsilon", "checkpoint_minutes"),
     *("track", "wandb_project_name", "wandb_entity", "trust", "on_evaluation", "env_workers"),
-    *("eval_max_steps", "stop_at_train_return", "log_info", "capture_video"),
+    *("eval_max_steps", "stop_at_train_return", "log_info", "capture_video", "demos"),
 }
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-TRAINING, EVALUATION, LEARNER, TRIAL, BUILDING = 1, 2, 3, 4, 5  # a seed's separate streams
+# A seed's separate streams
+TRAINING, EVALUATION, LEARNER, TRIAL, BUILDING, RECORDING = 1, 2, 3, 4, 5, 6
 
 
 def seed_generators(*entropy: int) -> None:

@@ -64,10 +64,12 @@ class Replay:
         storage_device: torch.device | str | None = None,
         shrink: Callable[[Tensor], Tensor] | None = None,
         keeps_probabilities: bool = False,
+        by_agent: bool = False,
     ) -> None:
         """A step is drawn in proportion to its priority ** `alpha`, so 0 samples uniformly.
 
         Images are stored, and sampled, as `shrink` makes them. It must treat each channel alike.
+        With `by_agent`, a team's rewards and discounts are sampled as [batch, agents].
         """
         self._shrink = shrink if shrink and spec.pixels else lambda frames: frames
         shape = self._shrink(torch.zeros(1, *spec.obs_shape, dtype=torch.uint8)).shape[1:]
@@ -104,6 +106,8 @@ class Replay:
         )
         # The reward; 1 if the step is not terminal; 1 if a return runs on into the next slot.
         self._outcomes = torch.zeros(size, 3, device=store)
+        self._agents = len(spec.team) * by_agent
+        self._team_outcomes = torch.zeros(size, 2, self._agents, device=store)  # the first two
         self._probabilities = torch.zeros(size, choices, device=store)
         self._keeps_probabilities = keeps_probabilities
         self._masses = torch.zeros(math.ceil(size / _BLOCK), _BLOCK, device=store)
@@ -171,6 +175,9 @@ class Replay:
         self._outcomes[at] = self._put(outcomes.T)
         if probabilities is not None:
             self._probabilities[at] = self._put(probabilities)
+        if self._agents:
+            each = np.array([[x["rewards"], ~x["terminals"]] for x in step.info], np.float32)
+            self._team_outcomes[at] = self._put(each)
         self._head_ages += 1
         self._push(slice(None), step.next_obs)
         self._starting = step.done.copy()
@@ -181,7 +188,7 @@ class Replay:
         if not self.ready:
             raise RuntimeError("the replay holds no whole n-step return yet: check `ready`")
         slots, masses = self._draw(batch_size)
-        if self._n_step == 1:
+        if self._n_step == 1 and not self._agents:
             rewards, bootstraps, _ = self._outcomes.index_select(0, slots).unbind(1)
             discounts, next_slots = bootstraps * self._powers[1], slots + self._envs
         else:
@@ -192,6 +199,11 @@ class Replay:
             rewards = (rewards * counted) @ self._powers[:-1]
             discounts = self._powers[steps] * bootstraps.gather(1, steps[:, None] - 1)[:, 0]
             next_slots = slots + steps * self._envs
+            if self._agents:
+                earned = self._team_outcomes[window, 0]  # [batch, n, agents]
+                rewards = (earned * (counted * self._powers[:-1])[..., None]).sum(1)
+                last = (next_slots - self._envs) % self._size
+                discounts = self._powers[steps, None] * self._team_outcomes[last, 1]
         batch = Batch(
             obs=self._observations(slots),
             actions=self._actions.index_select(0, slots),
@@ -258,6 +270,7 @@ class Replay:
         self._outcomes[self._put((self._heads - self._envs) % self._size), 2] = 0
 
     def tables(self) -> dict[str, Tensor]:
+        optional = {"probabilities": self._probabilities, "team_outcomes": self._team_outcomes}
         return {
             "frames": self._frames,
             "ages": self._ages,
@@ -265,7 +278,7 @@ class Replay:
             "outcomes": self._outcomes,
             "masses": self._masses.view(-1),
             "has_step": torch.from_numpy(self._has_step),
-        } | ({"probabilities": self._probabilities} if self._keeps_probabilities else {})
+        } | {name: table for name, table in optional.items() if table.numel()}
 
     def _put(self, data: np.ndarray | Tensor) -> Tensor:
         return to_device(data, self._store)

@@ -8,6 +8,7 @@ from tools.scripts import import_script
 
 import pytest
 import torch
+from helpers import allow_blank_demos
 
 os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true",
@@ -46,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def script(request):
-    return request.config.users_script or import_script(request.param)
+    return allow_blank_demos(request.config.users_script or import_script(request.param))
 
 
 @pytest.fixture(autouse=True)

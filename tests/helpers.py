@@ -9,6 +9,7 @@ from common.flags import apply_preset
 from common.replay import Batch
 from common.run import scripts_by_actions
 from common.spaces import Spec
+from tools.checking.tasks import blank_demonstrations
 from tools.scripts import ALGOS, import_ours, import_script
 
 import pytest
@@ -24,6 +25,8 @@ POLICY = ("a2c", "ppo", "acktr")
 TWINS = ("td3", "sac")
 CONTINUOUS = ("ddpg", *TWINS)
 ALL = ALGOS  # whatever is in algos/
+SEEING = tuple(algo for algo in ALL if algo not in ("her", "maddpg"))  # with convolutions
+REWARDED = tuple(algo for algo in ALL if algo != "gail")
 scripts = pytest.mark.scripts
 
 VECTORS = Spec(obs_shape=(6,), num_actions=3)
@@ -87,7 +90,20 @@ def quick_rates(script, rate):
 
 
 def needs_box(script):
-    return scripts_by_actions().get(script.Args.algo) == "bounded"
+    return scripts_by_actions().get(script.Args.algo) in ("bounded", "goals", "team")
+
+
+def is_her(script):
+    return script.Args.algo == "her"
+
+
+def allow_blank_demos(script):
+    """Let `--demos blank` stand for demonstrations that fit any env."""
+    if (read := getattr(script, "read_demonstrations", None)) and read.__name__ != "<lambda>":
+        script.read_demonstrations = lambda path, spec: (
+            blank_demonstrations if path == "blank" else read
+        )(path, spec)
+    return script
 
 
 def brief(script):
@@ -95,11 +111,14 @@ def brief(script):
     script = import_script(script) if isinstance(script, str) else script
     flags = {"total_timesteps": 256, "num_envs": 4, "hidden_size": 16, "eval_episodes": 2}
     flags |= {"learning_starts": 32, "buffer_size": 500, "batch_size": 8, "train_frequency": 8}
+    flags |= {"demos": "blank"} | ({"env_id": "toy_envs:Reach-v0"} if is_her(script) else {})
     return flags_of(script, **flags, num_steps=8, replay_starts=32, target_network_frequency=40)
 
 
 def train(script, folder="run", **flags):
-    flags = {"device": "cpu", **brief(script), **flags}
+    if is_her(script) and "env_id" in flags:
+        flags["wrappers"] = [*flags.get("wrappers", ()), "toy_envs:WithGoals"]
+    flags = {"device": "cpu", **brief(allow_blank_demos(script)), **flags}
     return script.train(script.Args(run_dir=str(folder), **flags))
 
 

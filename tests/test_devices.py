@@ -15,6 +15,7 @@ from helpers import (
     CONTINUOUS,
     LESSONS,
     PIXELS,
+    SEEING,
     VALUE,
     VECTORS,
     close,
@@ -60,7 +61,12 @@ def loss_inputs(script, agent, args, spec, device="cpu"):
     rollout = script.Rollout(
         obs, actions, *-torch.rand(len(script.Rollout._fields) - 2, 5).to(device)
     )
-    return [agent, rollout, *[torch.tensor(0.2, device=device)] * (args.algo == "ppo"), args]
+    return [
+        agent,
+        rollout,
+        *[torch.tensor(0.2, device=device)] * (args.algo in ("ppo", "gail")),
+        args,
+    ]
 
 
 def loss_function(script):
@@ -124,7 +130,7 @@ def test_a_policy_update_never_waits_for_the_device(script, spec):
     assert metrics["losses/loss"].is_meta
 
 
-@scripts(*ALL)
+@scripts(*SEEING)
 def test_bfloat16_runs_the_convolutions_and_leaves_outputs_in_float32(script):
     spec, losses, kinds = spec_for(script, True), [], {}
     for precision in ("float32", "bfloat16"):
@@ -143,7 +149,7 @@ def test_bfloat16_runs_the_convolutions_and_leaves_outputs_in_float32(script):
 
 
 @pytest.mark.slow
-@scripts(*ALL)
+@scripts(*SEEING)
 @pytest.mark.parametrize("pixels", [False, True])
 def test_the_loss_traces_as_one_graph_and_act_exports(script, pixels):
     torch.compiler.reset()

@@ -28,7 +28,8 @@ def shorten(validate):
     def shortened(args):
         validate(args)
         if not args.resume:
-            vars(args).update(brief(args.algo), total_timesteps=96, num_envs=2, eval_episodes=1)
+            short = {k: x for k, x in brief(args.algo).items() if k not in ("env_id", "demos")}
+            vars(args).update(short, total_timesteps=96, num_envs=2, eval_episodes=1)
             vars(args).update({"num_minibatches": 2} if "num_minibatches" in vars(args) else {})
             args.eval_every = min(args.eval_every, 32) if args.on_evaluation else args.eval_every
             if atari_protocol(args.env_id, {}):
@@ -63,7 +64,10 @@ def run_two_jobs(jobs, _):
 def run_command(line):
     command, _, output = line.partition(" > ")
     first, *rest = shlex.split(command, comments=not line.startswith("#"))
-    if first == "make":
+    if "unity:" in line:  # test_unity.py has the players
+        script = import_script(Path(rest[0]).stem)
+        parse_args(script.Args, script.PRESETS, rest[1:])
+    elif first == "make":
         subprocess.run(["make", "-n", "-C", ROOT, *rest], check=True, capture_output=True)
     elif first in ("torchrun", "srun"):  # test_distributed.py covers the launcher
         run_program(*rest[[word.endswith(".py") for word in rest].index(True) :])

@@ -13,7 +13,19 @@ from tools import sweep
 
 import pytest
 import torch
-from helpers import ALL, BOX_PIXELS, PIXELS, ROOT, checkpoint, make_agent, needs_box, scripts, train
+from helpers import (
+    ALL,
+    BOX_PIXELS,
+    BOX_VECTORS,
+    PIXELS,
+    ROOT,
+    SEEING,
+    checkpoint,
+    make_agent,
+    needs_box,
+    scripts,
+    train,
+)
 
 MPS, CUDA = torch.device("mps"), torch.device("cuda")
 
@@ -36,7 +48,7 @@ def test_a_replay_past_two_billion_elements_stays_off_mps(wanted, size, expected
     assert replay._storage(wanted, size, (84, 84)).type == expected
 
 
-@scripts(*ALL)
+@scripts(*SEEING)
 def test_no_weight_is_channels_last_on_mps(script):
     agent, _ = make_agent(script, BOX_PIXELS if needs_box(script) else PIXELS)
     for where, plain in ((CUDA, False), (MPS, True)):
@@ -46,7 +58,7 @@ def test_no_weight_is_channels_last_on_mps(script):
 
 @scripts(*sorted(set(ALL) - {"acktr"}))
 def test_adam_is_fused_on_mps(script, monkeypatch):
-    agent, args = make_agent(script, BOX_PIXELS if needs_box(script) else PIXELS)
+    agent, args = make_agent(script, BOX_VECTORS)
     monkeypatch.setattr(torch.Tensor, "device", MPS)
     assert script.make_optimizers(agent, args)["optimizer"].defaults["fused"]
 

@@ -19,9 +19,10 @@ import gymnasium as gym
 import own_envs
 import pytest
 import torch
+import toy_envs
 from helpers import (
-    ALL,
     POLICY,
+    REWARDED,
     ROOT,
     brief,
     checkpoint,
@@ -55,7 +56,7 @@ def learn(script, name, steps, env_kwargs=None, **flags):
     usual |= {"batch_size": 64, "train_frequency": 16, "buffer_size": steps, "eval_every": 0}
     usual |= {"learning_starts": 320, "target_network_frequency": 160, "update_epochs": 2}
     usual |= {"num_steps": 16 if script.Args.algo == "ppo" else 4, "lr_schedule": "constant"}
-    usual |= {"policy_frequency": 1}
+    usual |= {"policy_frequency": 1, "relabel_share": 0.1, "action_penalty": 0.0}
     flags = flags_of(script, **usual | flags)
     train(script, env_id=f"own_envs:{name}", env_kwargs=kwargs, total_timesteps=steps // 2, **flags)
     result = script.train(script.Args(resume="run", total_timesteps=steps))
@@ -63,7 +64,7 @@ def learn(script, name, steps, env_kwargs=None, **flags):
     return result["eval_return"]
 
 
-@scripts(*ALL)
+@scripts(*REWARDED)
 def test_a_wrapped_factory_is_learned_and_its_figures_are_logged(script):
     wrappers = ["own_envs:Bonus(amount=0.5)", "gymnasium.wrappers.ClipReward(-9, 2.25)"]
     score = learn(script, "make_match", 3200, wrappers=wrappers, log_info=["cue"], gamma=0.5)
@@ -245,15 +246,17 @@ def test_the_time_feature_counts_each_envs_episode():
 
 
 @pytest.mark.slow
-@scripts(*ALL)
+@scripts(*REWARDED)
 def test_the_time_feature_lets_an_agent_tell_the_halves_apart(script):
     flags = {"gamma": 0.3, "n_step": 1, "v_min": 0.0, "v_max": 2.0}
     assert learn(script, "Halves", 6400, time_feature=True, **flags) > 9
-    agent, space = script.load("run"), own_envs.Halves.observation_space
-    obs = torch.cat([prepare_obs([0, 0, 0], space, spec=agent.spec, elapsed=t) for t in (4, 5)])
+    agent, env = script.load("run"), own_envs.Halves()
+    env = toy_envs.WithGoals(env) if script.Args.algo == "her" else env
+    raw, space = env.reset()[0], env.observation_space
+    obs = torch.cat([prepare_obs(raw, space, spec=agent.spec, elapsed=t) for t in (4, 5)])
     assert agent.act(obs).round().flatten().tolist() == [0, 1]
     with pytest.raises(UserError, match="elapsed"):
-        prepare_obs([0, 0, 0], space, spec=agent.spec)
+        prepare_obs(raw, space, spec=agent.spec)
 
 
 def alive(pid):

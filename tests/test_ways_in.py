@@ -12,7 +12,7 @@ import venv
 from pathlib import Path
 
 from common.errors import UserError
-from tools import fork, play
+from tools import fork, play, record
 from tools.export import export
 from tools.scripts import import_script
 from tools.scripts.package import project
@@ -145,6 +145,9 @@ def test_an_install_gives_the_command_and_one_package(way):
 def test_each_exported_file_trains_resumes_and_loads_alone():
     for algo in ALL:
         Path(f"my_{algo}.py").write_text(export(algo), encoding="utf-8")
+    shutil.copy(ROOT / "tests/toy_envs.py", ".")
+    train(import_script("dqn"), "expert")
+    record.main(["expert", "--out=blank", "--episodes=1"])
     program = f"""
 import importlib.util, runpy, sys
 assert not importlib.util.find_spec("common")

@@ -130,5 +130,56 @@ class Random(gym.Env):
         return self.observation_space.sample(), self.np_random.random(), self.steps == 5, False, {}
 
 
-for env in (Counter, Chain, Bandit, Aim, Corner, Random):
+class Reach(gym.Env):
+    """A point has 12 steps to come near a goal. It is paid `prize` there, and `miss` elsewhere."""
+
+    def __init__(self, size=2, miss=-1.0, prize=0.0, ends=False):
+        self.size, self.miss, self.prize, self.ends = size, miss, prize, ends
+        self.action_space = place = Box(-1, 1, (size,))
+        # Not in the usual, sorted order.
+        self.observation_space = Dict([("desired_goal", place), ("achieved_goal", place)])
+
+    def is_near(self, achieved, desired):
+        return np.linalg.norm(achieved - desired, axis=-1) < 0.2
+
+    def compute_reward(self, achieved, desired, info):
+        return np.where(self.is_near(achieved, desired), self.prize, self.miss)
+
+    def compute_terminated(self, achieved, desired, info):
+        return self.ends and bool(self.is_near(achieved, desired))  # one pair at a time
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.uniform(-0.8, 0.8, (2, self.size))
+        self.steps = 0
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.place, self.steps = (self.place + 0.25 * action).clip(-1, 1), self.steps + 1
+        goals, obs = (
+            (self.place, self.goal),
+            {"achieved_goal": self.place, "desired_goal": self.goal},
+        )
+        reward, end = self.compute_reward(*goals, {}), self.compute_terminated(*goals, {})
+        return obs, float(reward), end, self.steps == 12, {"is_success": self.is_near(*goals)}
+
+
+class WithGoals(gym.ObservationWrapper):
+    """Any env as a goal env, whose goals never change and pay nothing."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        goal = Box(0, 1, (1,))
+        self.observation_space = Dict(
+            achieved_goal=goal, desired_goal=goal, seen=env.observation_space
+        )
+
+    def observation(self, obs):
+        return {"achieved_goal": np.zeros(1), "desired_goal": np.zeros(1), "seen": obs}
+
+    def compute_reward(self, achieved, desired, info):
+        return np.zeros(len(achieved))
+
+
+for env in (Counter, Chain, Bandit, Aim, Corner, Random, Reach):
     gym.register(f"{env.__name__}-v0", env)

@@ -110,8 +110,8 @@ def export(algo: str) -> str:
 def main(argv: list[str]) -> None:
     options = parse_options(Options, argv, __doc__)
     if options.onnx:
-        write_onnx(load_run(Path(options.algo), options.script), options.onnx)
-        print(f"Wrote {options.onnx}", file=sys.stderr)
+        paths = write_onnx(load_run(Path(options.algo), options.script), options.onnx)
+        print("Wrote", *paths, file=sys.stderr)
     elif options.script or Path(options.algo, "config.json").exists():
         raise UserError("a run is exported as ONNX: add --onnx FILE")
     else:

@@ -18,16 +18,15 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from common.checkpoints import read_checkpoint
 from common.command_line import parse_options
-from common.envs import atari_protocol, play_episodes
+from common.envs import atari_protocol, is_scene, play_episodes
 from common.errors import UserError, plain_errors
 from common.run import cut_warning, eval_env_count, open_envs
 from common.spaces import Reading, Spec
 from common.text import printable, say, show_number
-from common.trust import check_received, is_own
 from common.video import Video, require_video
 from tools.display.viewer import SeenEnough, Viewer
 from tools.display.window import Window
-from tools.scripts import load_run
+from tools.scripts import load_run, run_flags
 
 import numpy as np
 import torch
@@ -85,13 +84,9 @@ def wants_pictures(options: Options) -> bool:
 
 
 def env_flags(options: Options, saved: dict[str, Any]) -> dict[str, Any]:
-    """The run's flags under those typed here. Another's run names no code unless trusted."""
     names = ("env_id", "env_kwargs", "wrappers", "eval_max_steps")
     typed = {name: value for name in names if (value := getattr(options, name)) is not None}
-    folder = options.run if options.run.is_dir() else options.run.parent
-    if not is_own(folder, saved):
-        check_received(options.run, saved, typed, trust=options.trust)
-    return saved | typed
+    return run_flags(options.run, saved, typed, trust=options.trust)
 
 
 def play(options: Options) -> list[float]:
@@ -100,6 +95,7 @@ def play(options: Options) -> list[float]:
     path = options.run / "best.pt" if options.best else options.run
     saved = read_checkpoint(path)
     flags, spec = env_flags(options, saved["args"]), Spec(**saved["spec"])
+    options.window &= not is_scene(flags["env_id"])  # its player has a window of its own
     agent, watching = load_run(path, options.script), wants_pictures(options)
     env_id, seed = flags["env_id"], flags["seed"] if options.seed is None else options.seed
     epsilon = flags.get("eval_epsilon", 0.0) if options.epsilon is None else options.epsilon

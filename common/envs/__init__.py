@@ -1,6 +1,15 @@
-"""One vectorised interface over Atari and any Gymnasium env, and evaluation on top of it."""
+"""One vectorised interface over Atari, Gymnasium, PettingZoo and Unity, and evaluation on it."""
 
 from ._evaluation import Episode, evaluate, play_episodes
-from ._vector import Envs, Step, atari_protocol, env_seeds
+from ._vector import Envs, Step, atari_protocol, env_seeds, is_scene
 
-__all__ = ["Envs", "Episode", "Step", "atari_protocol", "env_seeds", "evaluate", "play_episodes"]
+__all__ = [
+    "Envs",
+    "Episode",
+    "Step",
+    "atari_protocol",
+    "env_seeds",
+    "evaluate",
+    "is_scene",
+    "play_episodes",
+]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..randomness import own_randomness
-from ._vector import Envs, env_seeds
+from ._vector import Envs, Step, env_seeds
 
 MAX_EVAL_STEPS = 10_000  # by default, ends an episode in an env that has no time limit
 _MAX_STALE_STEPS = 600  # ends a game that has shown no new screen for this long
@@ -46,6 +46,7 @@ def play_episodes(
     epsilon: float = 0.0,
     max_steps: int | None = None,
     film: Callable[[np.ndarray], None] | None = None,  # gets each picture of the first episode
+    watch: Callable[[Tensor, Tensor, Step], None] | None = None,  # and each obs, action and step
 ) -> list[Episode]:
     """Each round plays one episode in each env to its end: keeping the first to end would favour
     short ones. An episode that would never end is cut, and counts with the score it has.
@@ -64,21 +65,28 @@ def play_episodes(
         others = spec.first_action + random.integers(spec.num_actions, size=count)
         return torch.from_numpy(np.where(random.random(count) < epsilon, others, actions.numpy()))
 
+    def advance(obs: Tensor) -> Step:
+        step = envs.step(actions := choose(obs))
+        if watch:
+            watch(obs, actions, step)
+        return step
+
     with own_randomness(envs.device, seeds[0]):  # for envs that draw from the global generators
         for first in range(0, episodes, count):
             obs = envs.reset_each(seeds[first : first + count])
-            for env, episode in _play_round(choose, envs, obs, min(count, episodes - first), limit):
+            wanted = min(count, episodes - first)
+            for env, episode in _play_round(advance, envs, obs, wanted, limit):
                 played[first + env] = episode
     return [played[index] for index in range(episodes)]
 
 
 def _play_round(
-    choose: Callable[[Tensor], Tensor], envs: Envs, obs: Tensor, wanted: int, limit: float
+    advance: Callable[[Tensor], Step], envs: Envs, obs: Tensor, wanted: int, limit: float
 ) -> Iterator[tuple[int, Episode]]:
     playing, stale = set(range(wanted)), np.zeros(envs.num_envs, int)
     screens: list[set[int]] = [set() for _ in stale]
     while playing:
-        step = envs.step(choose(obs))
+        step = advance(obs)
         obs = step.obs
         if envs.protocol:
             for env, frame in enumerate(obs[:, -1].contiguous().cpu().numpy()):

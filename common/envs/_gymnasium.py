@@ -12,7 +12,9 @@ import numpy as np
 from ..errors import RunError, UserError
 from ..spaces import Encoder, Spec, describe_actions
 from ._backend import Facts, Outcome, Recipe
+from ._goals import find_goals, judge_goals
 from ._making import OLD_API, explaining_clashes, make_env
+from ._pettingzoo import Team
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -40,7 +42,8 @@ class GymEnvs:
             if recipe.reading.action_mask and not actions.get("discrete", True):
                 raise UserError("--action-mask has no effect on Box actions: leave it out")
             self._encode = Encoder(first.observation_space, recipe.reading, actions["num_actions"])
-            self._spec = spec = Spec(**self._encode.fields, **actions)
+            team = first.unwrapped.sizes if isinstance(first.unwrapped, Team) else ()
+            self._spec = spec = Spec(**self._encode.fields, **actions, team=team)
             if render and first.render_mode != "rgb_array" and not spec.pixels:
                 raise UserError("the env has no rgb_array render mode, so it can't be shown")
             undo.pop_all()
@@ -49,7 +52,8 @@ class GymEnvs:
             has_time_limit=any(isinstance(x, gym.wrappers.TimeLimit) for x in _layers(first)),
             frame_rate=first.metadata.get("render_fps") or 30,
             action_names=[f"action {spec.first_action + i}" for i in range(spec.num_actions)],
-            notes=self._encode.notes,
+            notes=self._encode.notes + [f"Scores are the mean of {len(team)} agents'"] * bool(team),
+            goals=find_goals(first),
         )
 
     def _open(self, recipe: Recipe, count: int, render: bool) -> None:
@@ -130,6 +134,9 @@ class GymEnvs:
     def restart(self, bookmark: Any) -> np.ndarray:
         self._random_bits().state = bookmark
         return self._start(0, None)[None]
+
+    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, ...]:
+        return judge_goals(self.envs[0], achieved, desired)
 
     def doubts(self) -> dict[str, str]:
         doubts = self._encode.doubts()

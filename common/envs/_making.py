@@ -2,22 +2,25 @@
 
 import ast
 import importlib
+import io
 import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import gymnasium as gym
 
 from ..errors import UserError, first_line, missing_extra
+from ._pettingzoo import Team
 
 OLD_API = (
     "this env has the old Gym API: port it to Gymnasium's, where reset(seed=...) returns "
     "(obs, info) and step five values, or wrap it with shimmy"
 )
+_ROBOTICS = r"(Fetch|Hand|AdroitHand|PointMaze|AntMaze|FrankaKitchen)\w*-v\d"
 
 
 @contextmanager
@@ -45,6 +48,8 @@ def _import_module(name: str, flag: str) -> Any:
         with explaining_clashes():
             return importlib.import_module(name)
     except ImportError as error:
+        if error.name in ("mpe2", "pettingzoo"):
+            raise missing_extra(name, "teams", "pettingzoo mpe2") from error
         raise UserError(f"{flag}: can't import {name}: {first_line(error)}") from error
 
 
@@ -68,6 +73,12 @@ def _find_factory(env_id: str) -> Callable[..., Any] | None:
 
 
 def _make_registered(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
+    if env_id not in gym.registry and re.match(_ROBOTICS, env_id):
+        try:
+            with redirect_stderr(io.StringIO()):  # which has a notice about other envs
+                importlib.import_module("gymnasium_robotics")
+        except ImportError as error:
+            raise missing_extra(env_id, "robotics", 'gymnasium-robotics "mujoco<3.12"') from error
     try:
         with warnings.catch_warnings(), explaining_clashes():
             warnings.simplefilter("ignore", DeprecationWarning)
@@ -94,6 +105,8 @@ def _call_factory(factory: Callable[..., Any], env_kwargs: dict[str, Any]) -> gy
     limit = kwargs.pop("max_episode_steps", None)  # as gym.make takes it
     with explaining_clashes():
         env = factory(**kwargs)
+    if not isinstance(env, gym.Env) and hasattr(env, "possible_agents"):
+        env = Team(env)
     if not isinstance(env, gym.Env):
         old = type(env).__module__.startswith("gym.") or hasattr(env, "seed")
         raise UserError(OLD_API if old else f"--env-id must give a gymnasium.Env, not {type(env)}")
@@ -138,6 +151,8 @@ def make_env(
             raise  # a fault in the env itself, whose author needs the traceback
         raise UserError(f"{env_id} refuses these --env-kwargs: {first_line(error)}") from error
     try:
+        if wrappers and isinstance(env.unwrapped, Team):
+            raise UserError("--wrappers are Gymnasium's: wrap a PettingZoo env in its factory")
         for text in wrappers:
             env = _wrap(env, text)
         for name in ("observation_space", "action_space"):

@@ -29,10 +29,14 @@ class Step:
     episode_return: np.ndarray  # the raw score so far: where `done`, the whole episode's
     episode_length: np.ndarray
     info: Any  # a list with each env's dict; on Atari, one dict of arrays
+    # In a team's step, each dict has every agent's `rewards` and `terminals`.
 
 
 class Envs:
-    """`num_envs` copies of an env. Call `reset`, then `step`, or `send` and later `recv`."""
+    """`num_envs` copies of an env. Call `reset`, then `step`, or `send` and later `recv`.
+
+    A Unity scene has as many envs as it has agents, whatever `num_envs` asks for.
+    """
 
     def __init__(
         self,
@@ -47,6 +51,7 @@ class Envs:
         reading: Reading | None = None,
         workers: int = 0,
         render: bool = False,  # lets `backend.render()` picture the first env
+        scene_seed: int | tuple[int, ...] = 0,  # a Unity player's, which `reset` can't change
     ) -> None:
         self.num_envs, self.device = num_envs, torch.device(device)
         recipe = Recipe(env_id, env_kwargs or {}, wrappers, reading or Reading())
@@ -61,6 +66,13 @@ class Envs:
             self.backend = Emulators(
                 self.protocol, num_envs, threads, terminal_on_life_loss, render
             )
+        elif is_scene(env_id):
+            from ._unity import Scene
+
+            if wrappers or workers:
+                raise UserError("a Unity scene takes no wrappers or workers: leave them out")
+            self.backend = scene = Scene(recipe, env_seeds(scene_seed, 1)[0])
+            self.num_envs = len(scene.teams)
         elif workers:
             from ._workers import Workers
 
@@ -130,6 +142,12 @@ class Envs:
         self.send(actions)
         return self.recv()
 
+    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What a goal env pays for each row's pair of goals, and whether it ends the episode."""
+        backend: Any = self.backend
+        self._take_turn("send", "send")
+        return backend.judge(achieved, desired)
+
     @contextmanager
     def lent(self, step: Step) -> Iterator[None]:
         """Free a lone Gymnasium env for other use, after the `step` that has ended its episode.
@@ -165,6 +183,10 @@ class Envs:
 
 def env_seeds(seed: int | tuple[int, ...], count: int) -> list[int]:
     return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
+
+
+def is_scene(env_id: Any) -> bool:
+    return isinstance(env_id, str) and env_id.startswith("unity:")
 
 
 def atari_protocol(env_id: Any, env_kwargs: dict[str, Any]) -> dict[str, Any] | None:

@@ -112,6 +112,9 @@ class Workers:
     def restart(self, bookmark: Any) -> np.ndarray:
         return self._ask_first("restart", bookmark)
 
+    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, ...]:
+        return self._ask_first("judge", achieved, desired)
+
     def doubts(self) -> dict[str, str]:
         self._request([("doubts",)] * len(self._pipes))
         return {key: text for found in self._replies() for key, text in found.items()}

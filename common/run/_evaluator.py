@@ -32,6 +32,9 @@ class Evaluator:
         self._meter, self._stop, self._saver, self._folder = meter, stop, saver, folder
         self._before = self._step = meter.step
         self._envs: dict[int, Envs] = {1: setup.envs} if setup.lends_env else {}  # by their count
+        if setup.in_editor:
+            count = eval_env_count(self._args.eval_episodes, self._args.num_envs, atari=False)
+            self._envs[count] = setup.envs
 
     def between_steps(self) -> None:
         if not self._setup.lends_env:

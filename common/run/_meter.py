@@ -143,6 +143,7 @@ class Meter:
             self.warn(doubt, key)
         training = time.monotonic() - self._opened_time - sum(self.spent.values())
         could = envs.num_envs > 1 and not (envs.protocol or self._args.env_workers)
+        could = could and not envs.spec.sensors
         if could and envs.waited > max(training / 2, 1e-3 * steps, 1):
             flag = f"--env-workers {min(envs.num_envs, 8)}"
             self.warn(f"most of the time goes to waiting for the envs: try {flag}", "workers")

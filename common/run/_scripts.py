@@ -11,7 +11,8 @@ from ..spaces import Spec
 from ..text import either
 
 # "masked" is Discrete, with masks and images in a Dict. "any" is Discrete or Box. "multi" is all.
-Actions = Literal["discrete", "masked", "bounded", "any", "multi"]
+# "goals" and "team" are "bounded", for a goal env and for several agents.
+Actions = Literal["discrete", "masked", "bounded", "any", "multi", "goals", "team"]
 _KINDS = {  # as users know them, and what serves them
     "Discrete": ("discrete", "masked", "any", "multi"),
     "Box": ("bounded", "any", "multi"),
@@ -37,7 +38,7 @@ def action_kind(spec: Spec) -> str:
 
 
 def check_actions(algo: str, kind: str, served: Actions) -> None:
-    if served not in _KINDS[kind]:
+    if ("bounded" if served in ("goals", "team") else served) not in _KINDS[kind]:
         able = [name for name, its in scripts_by_actions().items() if its in _KINDS[kind]]
         others = either(able) or "another of plainrl's scripts"
         raise UserError(f"{algo} can't serve this env's {kind} actions: use {others}")

@@ -9,8 +9,8 @@ import gymnasium as gym
 import torch
 
 from ..device import core_count, has_bfloat16, memory_bytes, pick_device, require_compiler
-from ..distributed import deal_from_leader, process_count, share_from_leader
-from ..envs import Envs
+from ..distributed import deal_from_leader, process_count, process_rank, share_from_leader
+from ..envs import Envs, is_scene
 from ..errors import UserError
 from ..flags import (
     HARDWARE_FLAGS,
@@ -24,7 +24,7 @@ from ..flags import (
     given_flags,
     validate_args,
 )
-from ..randomness import BUILDING, own_randomness
+from ..randomness import BUILDING, EVALUATION, TRAINING, own_randomness
 from ..spaces import Reading, Spec
 from ._folder import script_file
 from ._scripts import Actions, action_kind, check_actions
@@ -42,7 +42,7 @@ def open_envs(flags: dict[str, Any], count: int, **options: Any) -> Envs:
             terminal_on_life_loss=bool(flags["terminal_on_life_loss"]),
             wrappers=flags.get("wrappers", ()),
             workers=flags.get("env_workers", 0),
-            **options,
+            **{"scene_seed": (flags["seed"], EVALUATION), **options},
         )
 
 
@@ -77,14 +77,23 @@ class Setup(Generic[ArgsT]):
             args.time_feature,
             args.action_mask,
             actions in ("masked", "multi") and not vectors_only,
+            team=actions == "team",
         )
+        self.in_editor = args.env_id == "unity:editor"  # which has one scene, for evaluation too
         self.args, self.device = args, pick_device(args.device)
         self._emulator_threads = 1  # when they have the cores to themselves, as in evaluation
         self.envs = self._probe()
         check_actions(args.algo, action_kind(self.envs.spec), actions)
+        if actions == "goals" and not self.envs.backend.facts.goals:
+            raise UserError(
+                f"{args.algo} needs a goal env, with compute_reward and a Dict observation that "
+                "has achieved_goal and desired_goal: for others use ddpg"
+            )
         if not self.saved:
             args = apply_preset(args, presets, self.envs.spec)
         self.args = args = build_args(type(args), flag_values(args), typed)
+        if scene := is_scene(args.env_id):
+            self._fit_to_scene()
         self._check(self.envs.spec, atari=self.envs.protocol is not None)
         self.config = {  # for config.json
             "id": self.saved.get("config", {}).get("id", uuid.uuid4().hex[:12]),
@@ -110,12 +119,12 @@ class Setup(Generic[ArgsT]):
         args.terminal_on_life_loss &= self.envs.protocol is not None
         args.trust, args.config, args.on_evaluation = False, None, None  # they are never saved
         # A lone env is the only one that the run ever makes, as a simulator may allow no other.
-        self.lends_env = args.num_envs == 1 and not self.envs.protocol
-        if not self.lends_env:
+        self.lends_env = args.num_envs == 1 and not (self.envs.protocol or scene)
+        if not (self.lends_env or scene):
             self.envs.close()
             self.envs = self.make_envs(args.num_envs, threads=learning)
 
-    def make_envs(self, count: int, *, render: bool = False, threads: int = 0) -> Envs:
+    def make_envs(self, count: int, *, threads: int = 0, **options: Any) -> Envs:
         args, device = self.args, self.device
         envs = open_envs(
             flag_values(args) | {"env_id": self._factory or args.env_id},
@@ -123,7 +132,7 @@ class Setup(Generic[ArgsT]):
             reading=Reading.of(self._spec) if self._spec else self._reading,
             device=device,
             threads=(threads or self._emulator_threads) if device.type == "cpu" else None,
-            render=render,
+            **options,
         )
         self._stack.enter_context(closing(envs))
         if self._spec and self._spec != envs.spec:
@@ -159,7 +168,8 @@ class Setup(Generic[ArgsT]):
 
     def _probe(self) -> Envs:
         """One env, checked against its own spaces before anything is built on them."""
-        envs = self.make_envs(1, render=self.args.capture_video)
+        stream = self.args.seed, TRAINING, process_rank(), self.saved.get("step", 0)
+        envs = self.make_envs(1, render=self.args.capture_video, scene_seed=stream)
         envs.backend.check()
         if self.args.capture_video:
             from ..video import require_video
@@ -168,6 +178,16 @@ class Setup(Generic[ArgsT]):
             envs.reset(seed=0)
             envs.backend.render()
         return envs
+
+    def _fit_to_scene(self) -> None:
+        args, count = self.args, self.envs.num_envs
+        if args.num_envs != count and (self.saved or "num_envs" in given_flags(args)):
+            raise UserError(f"the scene has {count} env(s), so --num-envs can't be {args.num_envs}")
+        args.num_envs = count
+        if self.in_editor:
+            if args.eval_every:
+                args.only_if(False, "in the editor, which evaluates only at the end", "eval_every")
+            args.eval_every = 0
 
     def _check(self, spec: Spec, *, atari: bool) -> None:
         args, step = self.args, self.saved.get("step", 0)

@@ -25,11 +25,13 @@ class Reading(NamedTuple):
     action_mask: bool = False
     packs_images: bool = False  # whether the agent can find images inside a vector
     obs_shape: tuple[int, ...] = ()  # a saved agent's, which settles what `auto` meant
+    team: bool = False  # whether a scene's agents are one env together
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
         masked, packed = spec.mask_size > 0, bool(spec.images)
-        return cls(spec.channels, spec.time_feature, masked, packed, spec.obs_shape)
+        team = bool(spec.team)
+        return cls(spec.channels, spec.time_feature, masked, packed, spec.obs_shape, team)
 
 
 def _leaves(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -32,6 +32,8 @@ class Spec:
     time_feature: bool = False
     mask_size: int = 0  # `num_actions` if there is a mask, in which 1 means allowed
     channels: str = "auto"  # as --channel-order
+    team: tuple[tuple[int, int], ...] = ()  # each agent's features and actions, in their order
+    sensors: tuple[tuple[tuple[int, ...], ...], ...] = ()  # in Unity: each agent's sensors' shapes
 
     def __post_init__(self) -> None:
         """Agents work in float32, so bounds are rounded inward to it."""

@@ -12,6 +12,7 @@ from common.device import suit_device
 from common.errors import UserError
 from common.run import scripts_by_actions
 from tools.checking import CALLS, Results, copied, prepared
+from tools.checking.tasks import Swing, blank_demonstrations
 
 import torch
 from torch import Tensor, nn, optim
@@ -21,7 +22,7 @@ from torch.utils import _pytree as pytree
 _FLAGS: dict[str, Any] = {"num_envs": 4, "num_steps": 8, "batch_size": 16, "buffer_size": 1000}
 _FLAGS |= {"learning_starts": 200, "train_frequency": 4, "precision": "float32", "device": "cpu"}
 _FLAGS |= {"per": True, "n_step": 3, "double": True, "dueling": True, "noisy": True}
-_FLAGS |= {"total_timesteps": 100_000, "eval_every": 0, "learning_rate": 1e-4}
+_FLAGS |= {"total_timesteps": 100_000, "eval_every": 0, "learning_rate": 1e-4, "demos": "blank"}
 _SKIPPED = 8  # updates, by which every layer gets a gradient and the optimisers have their state
 
 
@@ -31,7 +32,8 @@ class _Caught(Exception):
 
 def first_update(script: ModuleType) -> bytes:
     """The arguments of an early update on the CPU, pickled: on Pong, or else on Pendulum."""
-    boxes = scripts_by_actions().get(script.Args.algo) == "bounded"
+    envs: dict[Any, Any] = {"bounded": "Pendulum-v1", "team": "Pendulum-v1", "goals": Swing}
+    env_id = envs.get(scripts_by_actions().get(script.Args.algo), "Pong")
     flags = {name: x for name, x in _FLAGS.items() if name in script.Args.__dataclass_fields__}
     update, file = script.update, io.BytesIO()
 
@@ -44,11 +46,11 @@ def first_update(script: ModuleType) -> bytes:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(script, "update", side_effect=watch) as watched,
+        patch.object(script, "read_demonstrations", blank_demonstrations, create=True),
         redirect_stdout(io.StringIO()),
         redirect_stderr(io.StringIO()),
         suppress(_Caught),
     ):
-        env_id = "Pendulum-v1" if boxes else "Pong"
         script.train(script.Args(**flags, env_id=env_id, run_dir=f"{folder}/run"))
         raise UserError(f"{script.__file__} never calls its update(), so it can't be checked")
     return file.getvalue()

@@ -38,6 +38,15 @@ def import_script(name: str) -> ModuleType:
     return module
 
 
+def run_flags(path: Path, saved: Any, typed: dict[str, Any], *, trust: bool) -> dict[str, Any]:
+    """A run's flags under those `typed`. Another's run names no code unless it is trusted."""
+    from common.trust import check_received, is_own  # which imports torch
+
+    if not is_own(path if path.is_dir() else path.parent, saved):
+        check_received(path, saved, typed, trust=trust)
+    return saved | typed
+
+
 def load_run(path: Path, script: str | None = None) -> Any:
     """The agent at `path`, by the script that the run names if that is one of ours."""
     from common.checkpoints import read_checkpoint, read_config  # which import torch

@@ -1,0 +1,345 @@
+"""HER: learn from a failure, by pretending that what was achieved had been the goal.
+
+Where only success pays, ddpg.py may never see a reward. Here most replayed steps are given a goal
+that their episode went on to achieve, and the env says what it would have paid for that.
+
+Paper: Andrychowicz et al. 2017, "Hindsight experience replay".
+
+    python algos/her.py --env-id FetchReach-v4 --total-timesteps 20000
+    python algos/her.py --env-id FetchPush-v4
+
+The defaults are tuned to learn in minutes: smaller networks, more envs, faster targets and falling
+rates. --preset paper has the settings of the authors' code. Every preset has LayerNorm, and divides
+rewards by the largest one seen, so that their scale doesn't matter.
+
+Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
+Differs from ddpg.py in: Args, Agent.policy, Agent.value, critic_loss, actor_loss, update, explore,
+train, Network, make_optimizers.
+"""
+
+import copy
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
+    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
+    sys.exit(2)
+
+from common.checkpoints import load_agent
+from common.distributed import average_gradients, mean_over_processes
+from common.envs import Envs, Step
+from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole, preset_table
+from common.run import Run, main
+from common.spaces import Spec
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+
+Optimizers = dict[str, optim.Optimizer]
+
+
+@dataclass(kw_only=True)
+class Args(RunArgs):
+    algo = "her"
+    relabel_share: Share = 0.8  # the chance that a replayed step gets a new goal; 0 is plain DDPG
+    action_penalty: NonNegative = PRESET  # the weight of the actor's mean squared action
+    gamma: Share = PRESET  # γ, the discount
+    tau: Share = PRESET  # how far the target networks move each time
+    # Exploration
+    random_share: Share = 0.3  # the chance of a wholly random action
+    exploration_noise: NonNegative = 0.2  # σ otherwise, in halves of each action's range
+    # Replay
+    buffer_size: Count = PRESET  # steps that each process's replay holds
+    batch_size: Count = PRESET  # steps in each process's share of an update
+    learning_starts: Whole = PRESET  # steps of random play before the first update
+    train_frequency: Positive = PRESET  # steps between updates; 0.5 is two updates a step
+    # Optimiser
+    learning_rate: NonNegative = PRESET  # the critic's, at the start
+    actor_learning_rate: NonNegative = PRESET  # the actor's, at the start
+    lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
+    max_grad_norm: Positive | None = None  # clip each network's gradient to this length
+    # Env
+    env_id: str = "FetchReach-v4"  # an env with Gymnasium-Robotics' goal interface
+
+
+class Agent(nn.Module):
+    """Inside, every action runs from -1 to 1. Only `to_env` knows the env's bounds."""
+
+    def __init__(self, spec: Spec, args: Args) -> None:
+        super().__init__()
+        self.num_actions, self.action_shape = spec.num_actions, spec.action_shape
+        self.obs_moments = Moments(spec.obs_shape)
+        self.actor = Network(spec, 0, spec.num_actions, args)
+        self.critic = Network(spec, spec.num_actions, 1, args)
+        self.low = nn.Buffer(torch.tensor(spec.action_low))
+        self.high = nn.Buffer(torch.tensor(spec.action_high))
+
+    def policy(self, obs: Tensor) -> Tensor:
+        """μ(s, g), [batch, actions]. An observation includes its goal."""
+        return self.actor(self.obs_moments.standardise(obs)).tanh()
+
+    def value(self, obs: Tensor, actions: Tensor) -> Tensor:
+        """Q(s, g, a), [batch]."""
+        return self.critic(self.obs_moments.standardise(obs), actions).squeeze(1)
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        return self.low.lerp(self.high, (actions + 1) / 2).reshape(-1, *self.action_shape)
+
+    def act(self, obs: Tensor) -> Tensor:
+        """The policy's actions, within the env's bounds."""
+        return self.to_env(self.policy(obs))
+
+    forward = act  # what torch.export traces
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    actions: Tensor
+    rewards: Tensor  # [batch]
+    terminal: Tensor  # [batch]
+    next_obs: Tensor
+    reward_range: Tensor  # [2] the lowest and the highest so far, with 0 between them
+
+
+def relabel(batch: Batch, later_obs: Tensor, envs: Envs, share: float) -> Batch:
+    """Give each step, with chance `share`, the goal that is achieved in its row of `later_obs`."""
+    achieved, desired = envs.backend.facts.goals  # their places in an observation
+    chosen = torch.rand(len(later_obs)) < share
+    goals = later_obs[:, achieved].where(chosen[:, None], batch.obs[:, desired])
+    obs, next_obs = batch.obs.clone(), batch.next_obs.clone()
+    obs[chosen, desired] = next_obs[chosen, desired] = goals[chosen]
+    # A step is paid for what it has achieved after its action.
+    rewards, ends = map(torch.from_numpy, envs.judge(next_obs[:, achieved].numpy(), goals.numpy()))
+    rewards, terminal = rewards.where(chosen, batch.rewards), batch.terminal | (ends & chosen)
+    return batch._replace(obs=obs, rewards=rewards, terminal=terminal, next_obs=next_obs)
+
+
+def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
+    """(r + γ Q'(s', g, μ'(s', g)) - Q(s, g, a))², with targets kept to the returns that can be."""
+    with torch.no_grad():
+        unit = batch.reward_range.abs().max().clamp(min=1e-30)
+        next_values = target.value(batch.next_obs, target.policy(batch.next_obs))
+        targets = batch.rewards / unit + args.gamma * next_values * ~batch.terminal
+        targets = targets.clamp(*batch.reward_range / unit / max(1 - args.gamma, 1e-6))
+    values = agent.value(batch.obs, batch.actions)  # [batch]
+    return (targets - values).square().mean(), values.detach().mean()
+
+
+def actor_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
+    """-Q(s, g, μ(s, g)), and a penalty that keeps actions off tanh's flat ends."""
+    actions = agent.policy(batch.obs)
+    return args.action_penalty * actions.square().mean() - agent.value(batch.obs, actions).mean()
+
+
+def update(
+    agent: Agent, target: Agent, optimizers: Optimizers, batch: Batch, args: Args
+) -> dict[str, Tensor]:
+    """A step for the critic, one for the actor, and one for the targets. Returns metrics."""
+    loss, value = critic_loss(agent, target, batch, args)
+    descend(loss, agent.critic, optimizers["optimizer"], args)
+    policy_loss = actor_loss(agent, batch, args)
+    descend(policy_loss, agent.actor, optimizers["actor_optimizer"], args)
+    move_target(target, agent, args.tau)
+    metrics = {"losses/loss": loss, "losses/actor_loss": policy_loss, "losses/q_values": value}
+    return {name: value.detach() for name, value in metrics.items()}
+
+
+def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: Args) -> None:
+    """One gradient step for `network` alone."""
+    weights = optimizer.param_groups[0]["params"]
+    loss.backward(inputs=weights)
+    average_gradients(network)
+    if args.max_grad_norm:
+        nn.utils.clip_grad_norm_(weights, args.max_grad_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@torch.no_grad()
+def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
+    for old, new in zip(target.parameters(), agent.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+@torch.no_grad()
+def explore(agent: Agent, obs: Tensor, step: int, args: Args) -> Tensor:
+    actions = agent.policy(obs)
+    noisy = (actions + args.exploration_noise * torch.randn_like(actions)).clamp(-1, 1)
+    share = 1.0 if step < args.learning_starts else args.random_share
+    return noisy.where(torch.rand_like(noisy[:, :1]) >= share, torch.rand_like(noisy) * 2 - 1)
+
+
+class Episodes:
+    """A replay that knows where each step's episode ends. It is on the host, as the env is."""
+
+    per_process = True  # under torchrun, each process saves its own
+
+    def __init__(self, envs: Envs, args: Args) -> None:
+        self.envs, self.args, self.adds = envs, args, 0
+        self.length = math.ceil(args.buffer_size / envs.num_envs)  # of each env's ring
+        self.tables: dict[str, Tensor] = {}  # each is [length, envs, ...]
+        self.ends = torch.zeros(self.length, envs.num_envs, dtype=torch.long)  # by episode
+        self.episodes = torch.zeros(envs.num_envs, dtype=torch.long)  # each env's count
+        self.reward_range = torch.zeros(2)
+
+    def add(self, obs: Tensor, actions: Tensor, step: Step) -> None:
+        rewards, terminal, done = map(torch.from_numpy, (step.reward, step.terminal, step.done))
+        row = {"obs": obs, "actions": actions, "rewards": rewards, "terminal": terminal}
+        self.store(self.adds % self.length, row | {"next_obs": step.next_obs, "id": self.episodes})
+        self.ends[self.episodes % self.length, torch.arange(len(done))] = self.adds
+        self.episodes += done
+        self.adds += 1
+
+    def sample(self) -> Batch:
+        """Steps at random, relabelled from their own or a later step of the same episode."""
+        size, tables = self.args.batch_size, self.tables
+        times = torch.randint(max(0, self.adds - self.length), self.adds, (size,))
+        envs = torch.randint(len(self.episodes), (size,))
+        *steps, episodes = (table[times % self.length, envs] for table in tables.values())
+        steps_left = self.ends[episodes % self.length, envs] + 1 - times
+        later = times + torch.randint(2**62, (size,)) % steps_left
+        later_obs = tables["next_obs"][later % self.length, envs]
+        batch = Batch._make([*steps, self.reward_range])
+        batch = relabel(batch, later_obs, self.envs, self.args.relabel_share)
+        self.reward_range[:] = torch.stack(torch.cat([self.reward_range, batch.rewards]).aminmax())
+        return Batch._make(part.to(self.envs.device) for part in batch)
+
+    def store(self, where: int | slice, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            if name not in self.tables:  # numpy's zeros take memory only as they fill
+                shape = value.shape[isinstance(where, slice) :]
+                zeros = np.zeros((self.length, *shape), value.cpu().numpy().dtype)
+                self.tables[name] = torch.from_numpy(zeros)
+            self.tables[name][where] = value
+
+    def state_dict(self) -> dict[str, Any]:
+        tables = {name: table[: self.adds].clone() for name, table in self.tables.items()}
+        return {"tables": tables, "ends": self.ends, "adds": self.adds, "range": self.reward_range}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ends, self.adds, self.reward_range = state["ends"], state["adds"], state["range"]
+        self.store(slice(self.adds), state["tables"])
+        if self.adds:  # a resumed run starts fresh episodes
+            self.episodes = self.tables["id"][(self.adds - 1) % self.length] + 1
+
+
+def train(args: Args) -> dict[str, Any]:
+    with Run(args, PRESETS, actions="goals") as run:
+        args, envs = run.args, run.envs
+        agent = Agent(envs.spec, args).to(run.device)
+        target = copy.deepcopy(agent).requires_grad_(False)
+        target.obs_moments = agent.obs_moments
+        optimizers = make_optimizers(agent, args)
+        replay = Episodes(envs, args)
+        obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
+        learn = run.compile_update(update)  # with --compile, all of it becomes one graph
+
+        while run.running():
+            anneal(optimizers, run.progress, args)
+            updates = run.due(args.train_frequency) if run.step >= args.learning_starts else 0
+            agent.obs_moments.update(obs)
+            actions = explore(agent, obs, run.step, args)
+            step = envs.step(agent.to_env(actions))
+            replay.add(obs, actions, step)
+            for _ in range(updates):
+                run.log(learn(agent, target, optimizers, replay.sample(), args))
+            run.record(step)
+            obs = step.obs
+
+        return run.finish()
+
+
+# ---- The parts ----
+
+
+class Network(nn.Module):
+    """The actor or the critic: three hidden layers. The critic's actions join at the first."""
+
+    def __init__(self, spec: Spec, actions_in: int, outputs: int, args: Args) -> None:
+        super().__init__()
+        self.hidden, width = nn.Sequential(), args.hidden_size
+        for size in (spec.obs_shape[0] + actions_in, width, width):
+            self.hidden.extend([nn.Linear(size, width), nn.LayerNorm(width), nn.ReLU()])
+        self.output = nn.Linear(width, outputs)
+        for weight in self.output.parameters():
+            nn.init.uniform_(weight, -3e-3, 3e-3)  # so that tanh starts far from its flat ends
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.output(self.hidden(torch.cat(inputs, dim=1)))
+
+
+class Moments(nn.Module):
+    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(1, *shape))
+        self.variance = nn.Buffer(torch.ones(1, *shape))
+        self.epsilon = nn.Buffer(torch.full((1, *shape), 1e-8))
+        self.batches = nn.Buffer(torch.tensor(0))
+
+    def update(self, batch: Tensor) -> None:
+        mean = mean_over_processes(batch.mean(0))
+        variance = mean_over_processes((batch - mean).square().mean(0))
+        self.batches.add_(1)
+        share = 1 / self.batches
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+        # ε shrinks with a feature in very small units, unless only its rounding varies.
+        varies = self.variance > 1e-10 * self.mean.square()
+        self.epsilon.copy_(self.variance.clamp(max=1e-8).where(varies, 1e-8))
+
+    def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
+        values = values - self.mean if centre else values
+        return (values * (self.variance + self.epsilon).rsqrt()).clamp(-10, 10)
+
+
+def make_optimizers(agent: Agent, args: Args) -> Optimizers:
+    fused = agent.low.device.type in ("cpu", "cuda", "mps")  # one kernel for all the weights
+    actor, critic = agent.actor.parameters(), agent.critic.parameters()
+    return {
+        "actor_optimizer": optim.Adam(actor, args.actor_learning_rate, fused=fused),
+        "optimizer": optim.Adam(critic, args.learning_rate, fused=fused),
+    }
+
+
+def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
+    for optimizer in optimizers.values():
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+
+
+PRESETS = preset_table(
+    preset=              ("continuous", "paper"),
+    total_timesteps=     (300_000,      1_000_000),
+    num_envs=            (8,            2),
+    network=             ("mlp",        "mlp"),
+    hidden_size=         (128,          256),
+    precision=           ("auto",       "float32"),
+    eval_every=          (50_000,       50_000),
+    action_penalty=      (0.5,          1.0),
+    gamma=               (0.95,         0.98),
+    tau=                 (0.02,         1.3e-3),
+    buffer_size=         (500_000,      1_000_000),
+    batch_size=          (256,          256),
+    learning_starts=     (1000,         100),
+    train_frequency=     (8,            2.5),
+    learning_rate=       (2e-3,         1e-3),
+    actor_learning_rate= (1e-3,         1e-3),
+    lr_schedule=         ("linear",     "constant"),
+)  # fmt: skip
+
+
+def load(path: str | Path) -> Agent:
+    """The agent in a checkpoint or a run's folder, ready to act on the CPU."""
+    return load_agent(path, Agent, Args)
+
+
+if __name__ == "__main__":
+    main(train, Args, PRESETS)

@@ -1,0 +1,68 @@
+"""A PettingZoo parallel env as one Gymnasium env, whose vectors hold each agent's in turn."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from ..errors import UserError
+
+
+class Team(gym.Env[np.ndarray, np.ndarray]):
+    """Its reward is the agents' mean, and its info has each one's `rewards` and `terminals`.
+
+    An agent that is absent shows zeros and earns nothing. One that has left stays terminal.
+    """
+
+    def __init__(self, env: Any) -> None:
+        if hasattr(env, "agent_iter"):
+            raise UserError("this PettingZoo env takes turns: give its parallel_env")
+        self.env, self.names = env, list(env.possible_agents)
+        self.metadata = getattr(env, "metadata", {})
+        self.render_mode = getattr(env, "render_mode", None)
+        self._seen = {name: env.observation_space(name) for name in self.names}
+        self._moves = {name: env.action_space(name) for name in self.names}
+        for name, space in self._moves.items():
+            if not isinstance(space, gym.spaces.Box):
+                raise UserError(
+                    f"a team needs Box actions, and {name} has {space}. "
+                    """mpe2's envs take --env-kwargs '{"continuous_actions": true}'"""
+                )
+        size = gym.spaces.flatdim
+        self.sizes = tuple((size(self._seen[x]), size(self._moves[x])) for x in self.names)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (sum(x for x, _ in self.sizes),))
+        self.action_space = gym.spaces.flatten_space(gym.spaces.Tuple(self._moves.values()))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
+        super().reset(seed=seed)
+        seed = int(self.np_random.integers(2**31)) if seed is None else seed
+        self._left = np.zeros(len(self.names), bool)
+        return self._joined(self.env.reset(seed=seed)[0]), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Any]:
+        parts = gym.spaces.unflatten(gym.spaces.Tuple(self._moves.values()), action)
+        actions = {x: a for x, a in zip(self.names, parts, strict=True) if x in self.env.agents}
+        obs, *outcomes, _ = self.env.step(actions)
+        rewards, terminated, truncated = (
+            np.array([np.asarray(each.get(name, 0)).item() for name in self.names], float)
+            for each in outcomes
+        )
+        terminals = self._left | (terminated > 0)
+        self._left = terminals | (truncated > 0)
+        over = not self.env.agents or self._left.all()
+        info = {"rewards": rewards, "terminals": terminals}
+        return self._joined(obs), rewards.mean(), over and terminals.all(), over, info
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _joined(self, obs: dict[Any, Any]) -> np.ndarray:
+        parts = []
+        for (name, space), (size, _) in zip(self._seen.items(), self.sizes, strict=True):
+            parts.append(gym.spaces.flatten(space, obs[name]) if name in obs else np.zeros(size))
+            if len(parts[-1]) != size:
+                raise UserError(f"{name}'s observation doesn't fit {space}: make them agree")
+        return np.concatenate(parts)

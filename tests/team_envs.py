@@ -1,0 +1,57 @@
+"""PettingZoo envs whose right answers are known."""
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
+from pettingzoo import ParallelEnv
+
+
+class Uneven(ParallelEnv):
+    """Agent a earns 1 a step and leaves after its second. Agent b earns 10, until a time limit."""
+
+    possible_agents, metadata = ["a", "b"], {}
+
+    def observation_space(self, agent):
+        return Box(0, 9, (1,)) if agent == "a" else Dict(steps=Box(0, 9, (1,)), side=Discrete(2))
+
+    def action_space(self, agent):
+        return Box(0, 1, (1,)) if agent == "a" else Box(-3, 5, (2, 1))
+
+    def seen(self):
+        steps = np.float32([self.steps])
+        return {x: steps if x == "a" else {"steps": steps, "side": 1} for x in self.agents}
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.steps = ["a", "b"], 0
+        return self.seen(), {}
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        assert all(self.action_space(x).contains(action) for x, action in actions.items())
+        self.steps += 1
+        obs, rewards = self.seen(), {x: 1 if x == "a" else 10 for x in self.agents}
+        ends = {x: x == "a" and self.steps == 2 for x in self.agents}
+        cuts = dict.fromkeys(self.agents, self.steps == 4)
+        self.agents = [x for x in self.agents if not (ends[x] or cuts[x])]
+        return obs, rewards, ends, cuts, {}
+
+
+class Rivals(ParallelEnv):
+    """One step. Each agent sees a cue: a is paid to play its own, and b to play minus its own."""
+
+    possible_agents, metadata = ["a", "b"], {}
+
+    def observation_space(self, agent):
+        return Box(-1, 1, (1,))
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        cues = np.random.default_rng(seed).uniform(-0.8, 0.8, (2, 1))
+        self.agents, self.cues = ["a", "b"], dict(zip("ab", cues, strict=True))
+        return self.cues, {}
+
+    def step(self, actions):
+        miss_a, miss_b = abs(actions["a"] - self.cues["a"]), abs(actions["b"] + self.cues["b"])
+        self.agents = []  # each gains twice what the other loses, so the mean would mislead both
+        rewards = {"a": 2 * miss_b - miss_a, "b": 2 * miss_a - miss_b}
+        return self.cues, rewards, {"a": True, "b": True}, {}, {}

@@ -1,0 +1,153 @@
+"""gail.py against known answers, and demonstrations on their way to disk and back."""
+
+import json
+import shutil
+from pathlib import Path
+
+from algos import gail, ppo
+from common.envs import Envs
+from common.envs.demos import read_demonstrations
+from common.errors import UserError
+from tools import record
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    BOX_VECTORS,
+    RELEASE,
+    checkpoint,
+    close,
+    make_agent,
+    same_weights,
+    scripts,
+    train,
+)
+
+minari = pytest.importorskip("minari")
+
+
+def save(env, actions, observations, path="demos"):
+    """A data set as another program would write it, in the env's own spaces."""
+    Path(path).mkdir()
+    new, zeros = minari.dataset.minari_storage.MinariStorage.new, [0] * len(actions)
+    storage = new(Path(path, "data").resolve(), env.observation_space, env.action_space)
+    ends = {"rewards": zeros, "terminations": zeros, "truncations": zeros}
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=observations, actions=actions, **ends
+    )
+    storage.update_episodes([episode])
+
+
+@scripts("gail")
+def test_the_discriminators_loss_and_the_reward(script):
+    loss = script.discriminator_loss(torch.tensor([2.0]), torch.tensor([-1.0, -1.0]))
+    close(loss, 0.4402, "the labels are swapped", 1e-4)
+    close(script.imitation_rewards(torch.tensor([2.0])), [2.1269], "the sign", 1e-4)
+
+
+@scripts("gail")
+def test_both_sides_actions_are_clipped_and_scaled_alike(script):
+    (agent, _), obs = make_agent(script, BOX_VECTORS), torch.zeros(1, 6)
+    for actions in (agent.to_env(torch.tensor([[4.0, 0.5]])), torch.tensor([[25.0, 2.0]])):
+        close(script.pair_inputs(agent, obs, actions)[:, 6:], [[1, 0.5]], "one side is unclipped")
+
+
+@scripts("gail")
+def test_the_envs_reward_changes_nothing_that_is_learned(script):
+    train(script, "plain"), train(script, "flipped", wrappers=["ClipReward(-9, -5)"])
+    assert same_weights(*(checkpoint(name)["parts"]["agent"] for name in ("plain", "flipped")))
+
+
+@scripts("gail")
+def test_the_policy_copies_the_expert_though_the_env_pays_for_something_else(script):
+    env = gym.make("toy_envs:Aim-v0")
+    save(env, np.float32([[2, 2]] * 5), np.float32([[1, 0]] * 6))
+    flags = {"total_timesteps": 6000, "num_envs": 16, "num_minibatches": 1, "update_epochs": 3}
+    flags |= {"learning_rate": 1e-2, "discriminator_updates": 4}
+    train(script, env_id="toy_envs:Aim-v0", demos="demos", norm_obs=False, **flags)
+    close(script.load("run").act(torch.eye(2)[:1]), [[2, 2]], "a sign, or the labels", 0.6)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"env_id": "Pendulum-v1", "time_feature": True},
+        {"env_id": "toy_envs:Counter-v0", "env_kwargs": {"start": -4, "terminal": True}},
+        {"env_id": "toy_envs:Random-v0", "env_kwargs": {"kind": "dict", "actions": "binary"}},
+        {"env_id": "toy_envs:Random-v0", "env_kwargs": {"kind": "image", "shape": [9, 12, 3]}},
+        {"env_id": "own_envs:Masked", "action_mask": True},
+        {"env_id": "Pong", "env_kwargs": {"max_num_frames_per_episode": 200}, "num_envs": 1},
+    ],
+)
+def test_a_recording_reads_back_as_what_the_agent_saw_and_did(flags):
+    flags = flags | {"total_timesteps": 32, "eval_episodes": 1}
+    train(ppo, **flags)
+    scores = record.record(record.Options(Path("run"), Path("a b/é"), episodes=2))
+    data, agent = minari.MinariDataset("a b/é/data"), ppo.load("run")
+    assert [episode.rewards.sum() for episode in data] == scores and len(scores) == 2
+    assert all((x.terminations ^ x.truncations).nonzero()[0] == [len(x) - 1] for x in data)
+    demos = read_demonstrations("a b/é", agent.spec)
+    assert len(demos.obs) == data.total_steps and len(list(Path("a b").iterdir())) == 1
+    close(demos.actions, agent.act(demos.obs), "actions and observations are out of step")
+    assert train(gail, "copy", demos="a b/é", **flags)["steps"] == 32
+
+
+def test_a_released_run_is_recorded_and_nothing_is_written_over():
+    record.main([str(RELEASE / "dqn-vectors"), "--out=demos", "--episodes=1"])
+    with pytest.raises(UserError, match="exists already"):
+        record.main([str(RELEASE / "dqn-vectors"), "--out=demos"])
+    assert minari.MinariDataset("demos/data").total_episodes == 1
+
+
+def test_another_programs_data_set_is_read_in_the_envs_own_spaces():
+    env = gym.make("toy_envs:Random-v0", kind="dict")
+    save(env, [1, 0], {"a": [1, 0, 0], "b": np.arange(12.0).reshape(3, 2, 2)})
+    demos = read_demonstrations("demos", Envs(lambda: env).spec)
+    close(demos.obs, [[0, 1, 0, 1, 2, 3], [1, 0, 4, 5, 6, 7]], "the entries' order")
+    assert demos.actions.tolist() == [1, 0]
+
+
+def without_spaces():
+    file = Path("demos/data/metadata.json")
+    content = json.loads(file.read_text())
+    del content["action_space"]
+    file.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    "harm, flags, cause",
+    [
+        (None, {"demos": ""}, "needs --demos"),
+        (None, {"demos": "nowhere"}, "there is no nowhere"),
+        (None, {"env_id": "Acrobot-v1"}, r"obs_shape \(4,\), and this env \(6,\)"),
+        (lambda: Path("demos/data/main_data.hdf5").write_bytes(b"x"), {}, "demos is damaged"),
+        (lambda: Path("demos/data/metadata.json").write_text("{"), {}, "demos is damaged"),
+        (lambda: shutil.rmtree("demos/data"), {}, "neither a Minari"),
+        (without_spaces, {}, "doesn't state its spaces"),
+        (
+            lambda: save(gym.make("CartPole-v1"), [5], np.zeros((2, 4)), "b"),
+            {"demos": "b"},
+            "outside",
+        ),
+        (
+            lambda: save(gym.make("CartPole-v1"), [0], np.full((2, 4), np.nan), "b"),
+            {"demos": "b"},
+            "NaN",
+        ),
+    ],
+)
+def test_demonstrations_that_are_damaged_or_do_not_fit_are_named(harm, flags, cause):
+    save(gym.make("CartPole-v1"), [0], np.zeros((2, 4)))
+    harm and harm()
+    with pytest.raises(UserError, match=cause):
+        train(gail, **{"demos": "demos"} | flags)
+    assert not Path("run").exists()
+
+
+def test_a_resume_can_be_told_where_the_demonstrations_have_moved():
+    save(gym.make("CartPole-v1"), [0], np.zeros((2, 4)))
+    train(gail, demos="demos")
+    Path("demos").rename("moved")
+    assert gail.train(gail.Args(resume="run", total_timesteps=320, demos="moved"))["steps"] == 320

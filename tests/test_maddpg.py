@@ -1,0 +1,114 @@
+"""maddpg.py against known answers, and PettingZoo's envs as teams."""
+
+from pathlib import Path
+
+from algos import maddpg
+from common.envs import Envs
+from common.errors import UserError
+from common.replay import Batch, Replay
+from common.spaces import Spec
+from tools import play
+
+import pytest
+import torch
+from helpers import close, make_agent, onnx_actions, scripts, train
+from PIL import Image
+from torch import nn
+
+pytest.importorskip("pettingzoo")
+BOUNDS = {"action_shape": (2,), "action_low": (-1, -1), "action_high": (1, 1)}
+TEAM = Spec(obs_shape=(5,), num_actions=2, discrete=False, team=((2, 1), (3, 1)), **BOUNDS)
+LISTENER = "mpe2.simple_speaker_listener_v4:parallel_env"
+
+
+class Formula(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.forward = formula
+
+
+def known_team(script):
+    """Q₁ = a₁ + 2 a₂ + 3 a₁ a₂ and Q₂ = 0, with the stored actions (0.9, 0.2)."""
+    agent, _ = make_agent(script, TEAM)
+    first, second = Formula(lambda s, a, b: a + 2 * b + 3 * a * b), Formula(lambda s, a, b: 0 * a)
+    agent.critic, obs, one = nn.ModuleList([first, second]), torch.zeros(1, 5), torch.ones(1)
+    rewards, discounts = torch.tensor([[1.0, 0]]), torch.full((1, 2), 0.95)
+    return agent, Batch(obs, torch.tensor([[0.9, 0.2]]), rewards, discounts, obs, one, one)
+
+
+@scripts("maddpg")
+def test_a_critic_bootstraps_from_every_agents_target_actor(script):
+    (agent, batch), (target, _) = known_team(script), known_team(script)
+    target.policy = lambda obs: torch.tensor([[0.5, 1]])
+    error = script.critic_loss(agent, target, batch)[0].sqrt()
+    close(error + 1.84, 4.8, "a stored action stands in for a target actor's")
+
+
+@scripts("maddpg")
+def test_an_actor_climbs_its_own_critic_with_the_others_actions_from_the_replay(script):
+    (agent, batch), outputs = known_team(script), torch.zeros(1, 2, requires_grad=True)
+    agent.outputs = lambda obs: outputs
+    script.actor_loss(agent, batch).backward()
+    close(outputs.grad, [[-1.6, 0]], "the others' actions come from their actors")
+
+
+@scripts("maddpg")
+@pytest.mark.parametrize("independent", [False, True])
+def test_an_actor_sees_only_its_own_and_a_critic_all_unless_independent(script, independent):
+    agent, _ = make_agent(script, TEAM, independent=independent)
+    inputs = torch.randn(1, 5), torch.randn(1, 2)
+    [[of_obs]] = torch.autograd.functional.jacobian(agent.act, inputs[0]).transpose(1, 2)
+    assert (of_obs != 0).tolist() == [[1, 1, 0, 0, 0], [0, 0, 1, 1, 1]]
+    slopes = torch.autograd.functional.jacobian(lambda s, a: agent.values(s, a, a)[0, 0], inputs)
+    reached = [1, 1, 0, 0, 0, 1, 0] if independent else [1] * 7
+    assert (torch.cat(slopes, 1)[0] != 0).tolist() == reached
+
+
+def test_each_agent_has_its_own_n_step_return_and_its_own_end():
+    envs = Envs("team_envs:Uneven")
+    assert envs.spec.team == ((1, 1), (3, 2)) and envs.spec.action_low == (0, -3, -3)
+    replay = Replay(envs.spec, capacity=50, num_envs=1, gamma=0.5, n_step=2, by_agent=True)
+    obs, actions, steps = envs.reset(seed=0), torch.zeros(1, 3), []
+    for _ in range(8):
+        steps.append(envs.step(actions))
+        replay.add(obs, actions, steps[-1])
+        obs = steps[-1].obs
+    assert steps[3].done and not steps[3].terminal and steps[3].episode_return == (2 + 40) / 2
+    batch = replay.sample(200)
+    rows = torch.cat([batch.obs[:, -1:], batch.rewards, batch.discounts], 1).unique(dim=0)
+    expected = [[0, 1.5, 15, 0, 0.25], [1, 1, 15, 0, 0.25], [2, 0, 15, 0, 0.25], [3, 0, 10, 0, 0.5]]
+    close(rows, expected, "the agents' rewards or ends are mixed")
+
+
+@scripts("maddpg")
+def test_each_agent_follows_its_own_reward(script):
+    flags = {"total_timesteps": 6400, "num_envs": 16, "train_frequency": 16, "batch_size": 64}
+    train(script, env_id="team_envs:Rivals", hidden_size=32, actor_learning_rate=3e-3, **flags)
+    actions = script.load("run").act(torch.tensor([[0.5, 0.5], [-0.5, 0.5]]))
+    close(actions, [[0.5, -0.5], [-0.5, -0.5]], "the team's mean reward is learned", 0.2)
+
+
+def test_a_team_with_workers_and_time_resumes_plays_films_and_exports():
+    pytest.importorskip("mpe2")
+    flags = {"env_kwargs": {"continuous_actions": True}, "time_feature": True, "env_workers": 2}
+    train(maddpg, env_id=LISTENER, per=True, **flags)
+    result = maddpg.train(maddpg.Args(resume="run", total_timesteps=320, env_workers=0))
+    assert play.play(play.Options(Path("run"))) == result["eval_returns"]
+    play.main(["run", "--video=team.gif", "--seconds=0.3"])
+    assert Image.open("team.gif").n_frames > 1
+    obs = torch.randn(3, 15)
+    close(onnx_actions("run", obs), maddpg.load("run").act(obs), "the export differs", 1e-4)
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ({"env_id": LISTENER}, "needs Box actions.*continuous_actions"),
+        ({"env_id": LISTENER.replace("parallel_", "")}, "give its parallel_env"),
+        ({"env_id": "team_envs:Uneven", "wrappers": ["ClipReward(0, 1)"]}, "in its factory"),
+    ],
+)
+def test_what_a_team_cannot_be_is_refused(flags, cause):
+    with pytest.raises(UserError, match=cause):
+        train(maddpg, **flags)
+    assert not Path("run").exists()

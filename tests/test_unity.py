@@ -1,0 +1,338 @@
+"""Unity scenes, over the wire to stand-in players, and Unity's own recordings.
+
+PLAINRL_MLAGENTS_PYTHON names a Python that has mlagents-envs, and PLAINRL_UNITY_DEMOS a folder with
+ML-Agents' ExpertBasic.demo, ExpertTennis.demo and ExpertReacher.demo. Their tests skip without.
+"""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from algos import ddpg, dqn, gail, maddpg, ppo
+from common.envs import Envs
+from common.envs._unity_agents import allowed_actions, brain_actions, read_sensors
+from common.envs._unity_player import Player, time_scale_frame
+from common.envs.demos import read_demonstrations, read_recording
+from common.errors import RunError, UserError
+from common.spaces import Reading, Spec
+from tools import export, play, record
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, checkpoint, close, finish, metric, python, scripts, start, train
+
+STAND_IN = ROOT / "tests/unity_player.py"
+
+
+def build(scene):
+    """The --env-id of a program that plays the scene."""
+    program = Path(f"my {scene}.x86_64")
+    command = shlex.join([sys.executable, str(STAND_IN), scene])
+    program.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    program.chmod(0o755)
+    return f"unity:{program}"
+
+
+def players():
+    return {int(x.stem[7:]): json.loads(x.read_text()) for x in Path().glob("player-*.json")}
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left(fresh_start):
+    yield
+    assert not [pid for pid in players() if Path(f"/proc/{pid}").exists()]
+
+
+def test_the_player_gets_its_flags_a_seed_and_the_time_scale():
+    Envs(build("Basic"), env_kwargs={"graphics": False}, scene_seed=1).close()
+    Envs(build("Basic"), env_kwargs={"time_scale": 1}, scene_seed=2).close()
+    slow, fast = sorted(players().values(), key=lambda notes: len(notes["flags"]))
+    assert fast["side_channel"] == "2c3451e97e4fea11b238784f4387d1f708000000020000000000a041"
+    assert slow["side_channel"].endswith("0000803f") and slow["seed"] != fast["seed"]
+    assert fast["flags"][-2:] == ["-nographics", "-batchmode"]
+
+
+def test_agents_are_tracked_by_id_through_any_order_and_new_ids():
+    with closing(Envs(build("Crowd"))) as envs:
+        obs, lengths = envs.reset(seed=0), set()
+        assert envs.num_envs == 20
+        for _ in range(12):
+            step = envs.step(obs[:, :1] / 2)
+            close(step.reward, 1 - obs[:, 0].abs() / 2, "an action or a reward has strayed")
+            close(step.next_obs[:, 1], obs[:, 1] + 1, "a last observation is lost")
+            close(step.obs[:, 1], step.next_obs[:, 1] * ~torch.tensor(step.done), "a first one")
+            lengths |= {*zip(step.episode_length[step.done], step.terminal[step.done], strict=True)}
+            obs = step.obs
+        assert lengths == {(3, False), (4, True), (5, True)} and not envs.backend.doubts()
+
+
+def test_agents_that_ask_in_turn_repeat_an_action_lose_no_reward_and_say_so():
+    with closing(Envs(build("Turns"))) as envs:
+        first = envs.reset(seed=0)
+        steps = [envs.step(torch.tensor([[0.5], [0.25]])) for _ in range(5)]
+        close(steps[-1].episode_return, (steps[-1].obs - first)[:, 0], "a reward is lost")
+        assert envs.num_envs == 2 and "different times" in envs.backend.doubts()["turns"]
+
+
+def test_cameras_vectors_and_masks_reach_the_agent():
+    reading = Reading(action_mask=True, packs_images=True)
+    with closing(Envs(build("Eyes"), reading=reading)) as envs:
+        assert (envs.spec.images, envs.spec.branches) == (((4, 16, 20), (1, 16, 20)), (2, 3))
+        levels = (torch.arange(1280) + 1) % 256
+        expected = torch.cat([levels, levels[:320], torch.tensor([0, 1, 1, 1, 0, 1, 1])])
+        close(envs.reset(seed=0)[1], expected, "channels, levels or the mask's meaning")
+    with closing(Envs(build("OldEye"))) as envs:
+        close(envs.reset(seed=0)[0], (torch.arange(960) % 256).reshape(3, 16, 20), "the layout")
+        assert "ppo --action-mask" in envs.backend.doubts()["masks"]
+
+
+def test_a_group_is_a_team_and_one_behaviour_can_be_picked():
+    with closing(Envs(build("Pair"), reading=Reading(team=True))) as envs:
+        assert (envs.num_envs, envs.spec.team) == (1, ((1, 1), (2, 2)))
+        cue = envs.reset(seed=0)[0, 0]
+        close(envs.step(torch.tensor([[0.3, 0, 0]])).obs, [[cue, 0.3, 1]], "the agents' order")
+        step = envs.step(torch.tensor([[0, 0, cue]]))
+        assert step.terminal and step.info[0]["rewards"].tolist() == pytest.approx([1, 1])
+    with closing(Envs(build("Pair"), env_kwargs={"behavior": "Mover"})) as envs:
+        assert (envs.num_envs, envs.spec.num_actions) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "scene, flags, cause",
+    [
+        (None, {}, "can't start the Unity player nowhere"),
+        ("Basic-mute", {"env_kwargs": {"timeout": 1}}, "silent for 1 seconds"),
+        ("Basic-old", {}, "protocol '0.15.0'"),
+        ("Basic", {"env_kwargs": {"timescale": 3}}, "time_scale.*not 'timescale'"),
+        ("Basic", {"env_kwargs": {"time_scale": "3"}}, "time_scale can't be '3'"),
+        ("Basic", {"num_envs": 4}, r"has 1 env\(s\)"),
+        ("Pair", {}, "differ in their spaces: pick Caller"),
+        ("Crowd", {}, "Box actions: use"),
+        ("Eyes", {"env_kwargs": {"graphics": False}}, "cameras are blank"),
+    ],
+)
+def test_a_scene_that_cannot_be_trained_is_refused(scene, flags, cause):
+    with pytest.raises(UserError, match=cause):
+        train(dqn, env_id=build(scene) if scene else "unity:nowhere", **{"num_envs": 1} | flags)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "fault, cause",
+    [("dies", "exit code 3"), pytest.param("hangs", "silent for 15", marks=pytest.mark.slow)],
+)
+def test_a_player_that_fails_saves_the_run(fault, cause):
+    flags = {"env_id": build(f"Basic-{fault}"), "env_kwargs": {"timeout": 15}, "num_envs": 1}
+    with pytest.raises(RunError, match=f"(?s){cause}.*NullReferenceException.*--resume run"):
+        train(dqn, **flags)
+    assert 50 < checkpoint()["step"] < 60
+
+
+def test_the_editor_is_waited_for_and_serves_the_last_evaluation_too():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+        with pytest.raises(UserError, match=f"port {port} is taken"):
+            Envs("unity:editor", env_kwargs={"port": port})
+    editor = start(sys.executable, STAND_IN, "Basic", "--mlagents-port", port)
+    try:
+        result = train(dqn, env_id="unity:editor", env_kwargs={"port": port}, num_envs=1)
+        finish(editor)
+    finally:
+        editor.kill()
+    assert len(result["eval_returns"]) == 2 and len(players()) == 1
+
+
+@scripts("vqn", "pqn", "acer", "fqf", "acktr", "sac")
+@pytest.mark.slow
+def test_each_kind_of_loop_trains_and_resumes_on_a_scene(script):
+    scene, count = ("Crowd", 20) if script.Args.algo in ("acktr", "sac") else ("Basic", 1)
+    train(script, env_id=build(scene), num_envs=count, eval_every=128)
+    assert script.train(script.Args(resume="run", total_timesteps=480))["steps"] >= 480
+    assert metric("losses/loss") and len({notes["seed"] for notes in players().values()}) == 3
+
+
+def unity_outputs(path, **inputs):
+    import onnx
+    import onnxruntime
+
+    assert onnx.load(path).opset_import[0].version == 9
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    assert [each.name for each in session.get_inputs()] == list(inputs)
+    values = session.run(None, {name: x.float().numpy() for name, x in inputs.items()})
+    outputs = {x.name: value for x, value in zip(session.get_outputs(), values, strict=True)}
+    assert (outputs.pop("version_number"), outputs.pop("memory_size")) == ([3], [0])
+    return outputs
+
+
+def test_a_scenes_run_is_recorded_imitated_and_exported_under_unitys_names():
+    flags = {"env_id": build("Eyes"), "num_envs": 2, "action_mask": True, "total_timesteps": 64}
+    train(ppo, **flags)
+    record.main(["run", "--out=demos", "--episodes=1"])
+    assert train(gail, "copy", demos="demos", **flags)["steps"] == 64
+    export.main(["run", "--onnx=eyes.onnx"])
+    sensors = [torch.randn(9, 2), torch.rand(9, 4, 16, 20), torch.rand(9, 1, 16, 20)]
+    masks = torch.cat([torch.ones(9, 2), 1 - torch.eye(3).repeat(3, 1)], 1)
+    named = {f"obs_{i}": sensor for i, sensor in enumerate(sensors)}
+    outputs = unity_outputs("eyes.onnx", **named, action_masks=masks)
+    obs = torch.cat(
+        [255 * sensors[1].flatten(1), 255 * sensors[2].flatten(1), sensors[0], masks], 1
+    )
+    assert outputs["discrete_action_output_shape"].tolist() == [[2, 3]]
+    for name in ("discrete_actions", "deterministic_discrete_actions"):
+        close(outputs[name], ppo.load("run").act(obs), "the export differs from act")
+
+
+@pytest.mark.slow
+def test_dqn_learns_basic_and_goes_back_into_the_scene():
+    flags = {"env_id": build("Basic"), "total_timesteps": 20_000, "run_dir": "run"}
+    assert dqn.train(dqn.Args(**flags, device="cpu"))["eval_return"] >= 0.9
+    assert play.play(play.Options(Path("run"), episodes=1)) == pytest.approx([0.93])
+    export.main(["run", "--onnx=basic.onnx"])
+    masks = torch.tensor([[1, 1, 1], [0, 1, 0], [1, 1, 1]])
+    outputs = unity_outputs("basic.onnx", obs_0=torch.eye(20)[10:13], action_masks=masks)
+    assert outputs["discrete_actions"].tolist() == [[2], [1], [2]]
+
+
+@pytest.mark.slow
+def test_ddpg_learns_a_scene_of_twenty_agents():
+    flags = {"env_id": build("Crowd"), "total_timesteps": 16_000, "run_dir": "run", "n_step": 1}
+    result = ddpg.train(ddpg.Args(**flags, eval_episodes=20, gamma=0.5, device="cpu"))
+    assert result["eval_return"] > 0.9 * 3.95  # the mean length; random play earns a third of it
+
+
+@pytest.mark.slow
+def test_maddpg_learns_a_scene_of_two_agents_and_exports_each():
+    flags = {"env_id": build("Pair"), "total_timesteps": 4000, "learning_starts": 1000}
+    flags |= {"train_frequency": 4, "batch_size": 64, "run_dir": "run", "device": "cpu"}
+    assert maddpg.train(maddpg.Args(**flags))["eval_return"] > 0.8  # 0.2 if the caller is mute
+    export.main(["run", "--onnx=pair.onnx"])
+    obs = torch.randn(3, 3)
+    caller = unity_outputs("pair-0.onnx", obs_0=obs[:, :1])
+    mover = unity_outputs("pair-1.onnx", obs_0=obs[:, 1:2], obs_1=obs[:, 2:])
+    assert mover["continuous_action_output_shape"] == [2]
+    joint = np.hstack([x["deterministic_continuous_actions"] for x in (caller, mover)])
+    close(joint, maddpg.load("run").act(obs), "the export differs from act", 1e-4)
+
+
+def our_view(path, count, seed):
+    """What unity_oracle.py prints, from plainrl's reading of the same player."""
+    with closing(Player(path, port=0, graphics=True, timeout=120)) as player:
+        player.greet(seed)
+        agents = player.exchange(command=1, side_channel=time_scale_frame(20))
+        for _ in range(count):
+            seen, actions = [], {}
+            for name, agent in agents:
+                space, obs = brain_actions(player.brains[name]), read_sensors(agent)
+                allowed, discrete = allowed_actions(agent, space), space.dtype.kind == "i"
+                seen.append(
+                    {
+                        "who": [name, agent.id, not agent.done],
+                        "time_limit": agent.time_limit,
+                        "reward": agent.reward + agent.group_reward,
+                        "obs": obs if isinstance(obs, tuple) else (obs,),
+                        "allowed": allowed.tolist() * (discrete and not agent.done),
+                    }
+                )
+                choices = [1, int(allowed[3])] if discrete and space.shape else [1]
+                action = {"discrete": choices} if discrete else {"continuous": [0.5] * len(allowed)}
+                actions.setdefault(name, []).extend([action] * (not agent.done))
+            yield seen
+            behaviours = [{"name": name, "value": {"actions": x}} for name, x in actions.items()]
+            agents = player.exchange(behaviours=behaviours)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scene", ["Basic", "Crowd", "Pair", "Eyes"])
+def test_mlagents_envs_sees_the_same_steps(scene):
+    if not (oracle := os.environ.get("PLAINRL_MLAGENTS_PYTHON")):
+        pytest.skip("needs PLAINRL_MLAGENTS_PYTHON")
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a network namespace")
+    path = Path(build(scene).removeprefix("unity:"))
+    inside = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    finish(start(*inside, oracle, ROOT / "tests/unity_oracle.py", path.resolve(), 20, 7))
+    theirs = json.loads(Path("oracle.json").read_text())
+    for both in zip(theirs, list(our_view(path, 20, 7)), strict=True):
+        for real, ours in zip(*(sorted(x, key=lambda x: x["who"]) for x in both), strict=True):
+            for arrays in zip(real.pop("obs"), ours.pop("obs"), strict=True):
+                close(*arrays, "an observation is decoded differently")
+            assert real == ours | {"reward": pytest.approx(ours["reward"])}
+    first, second = players().values()
+    assert (first["seed"], first["side_channel"]) == (second["seed"], second["side_channel"])
+
+
+@pytest.fixture
+def recordings():
+    if not (folder := os.environ.get("PLAINRL_UNITY_DEMOS")):
+        pytest.skip("needs PLAINRL_UNITY_DEMOS")
+    return Path(folder)
+
+
+@pytest.mark.parametrize(
+    "name, size, moves, steps, header, finished",
+    [
+        ("Basic", 20, "Discrete(3)", 73, (11, 0.8436), (10, 0.93, 0)),
+        ("Tennis", 24, "Box(-1.0, 1.0, (2,), float32)", 1206, (3, 0.9967), (2, 1.495, 0)),
+        ("Reacher", 33, "Box(-1.0, 1.0, (4,), float32)", 3501, (4, 32.776), (3, 38.523, 3)),
+    ],
+)
+def test_unitys_own_recordings_decode(recordings, name, size, moves, steps, header, finished):
+    first, brain, records = read_recording(recordings / f"Expert{name}.demo")
+    agents = [each.agent for each in records]
+    assert (len(records), str(brain_actions(brain))) == (steps, moves)
+    assert {np.hstack(read_sensors(agent)).shape for agent in agents} == {(size,)}
+    assert (first.episodes, first.mean_reward) == pytest.approx(header, abs=1e-3)
+    ends = [i for i, agent in enumerate(agents) if agent.done]
+    mean = sum(agent.reward for agent in agents[: ends[-1] + 1]) / len(ends)
+    cuts = sum(agent.time_limit for agent in agents)
+    assert (len(ends), mean, cuts) == pytest.approx(finished, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_gail_learns_basic_from_unitys_own_recording(recordings):
+    flags = {"env_id": build("Basic"), "demos": str(recordings / "ExpertBasic.demo")}
+    flags |= {"total_timesteps": 6000, "device": "cpu"}
+    assert gail.train(gail.Args(**flags))["eval_return"] >= 0.9
+
+
+def write_recording(records, steps=None):
+    from google.protobuf.proto import serialize_length_prefixed as write
+    from unity_player import M, vector
+
+    with open("mine.demo", "wb") as file:
+        write(M.DemoHeader(version=1, name="mine", steps=steps or len(records)), file)
+        file.seek(33)
+        write(M.Brain(moves={"branches": [9]}), file)
+        for seen, done, action in records:
+            write(M.DemoStep(agent={"sensors": [vector(seen)], "done": done}, action=action), file)
+
+
+@pytest.mark.parametrize(
+    "field, records",
+    [
+        ("old_values", [(1, False, [1]), (2, False, [2]), (5, True, [5]), (6, False, [])]),
+        (
+            "discrete",
+            [(1, False, [0]), (2, False, [1]), (3, True, [2]), (5, False, [0]), (6, False, [5])],
+        ),
+    ],
+)
+def test_each_recorders_actions_go_with_the_observation_that_they_answered(field, records):
+    write_recording([(seen, done, {field: action}) for seen, done, action in records])
+    demos = read_demonstrations("mine.demo", Spec(obs_shape=(1,), num_actions=9))
+    assert demos.obs.flatten().tolist() == demos.actions.tolist() == [1, 2, 5]
+
+
+def test_a_recording_that_is_cut_short_is_named():
+    write_recording([(1, False, {"discrete": [1]})] * 3, steps=4)
+    with pytest.raises(UserError, match="damaged .it has 3 of its 4 steps"):
+        read_demonstrations("mine.demo", Spec(obs_shape=(1,), num_actions=9))
+    Path("mine.demo").write_bytes(Path("mine.demo").read_bytes()[:-3])
+    output = python(ROOT / "algos/gail.py", "--demos=mine.demo", status=2)
+    assert "mine.demo is damaged" in output and "Traceback" not in output

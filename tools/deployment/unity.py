@@ -1,0 +1,69 @@
+"""An agent behind the inputs and outputs that Unity ML-Agents expects of a model."""
+
+from typing import Any
+
+from common.errors import UserError
+
+import torch
+from torch import Tensor, nn
+
+_MODEL_VERSION = 3
+
+
+class UnityModel(nn.Module):
+    """Agent `member` of a team, or the one policy of any other run. It never draws its actions."""
+
+    def __init__(self, agent: Any, member: int) -> None:
+        super().__init__()
+        self.agent, self.spec, self.member = agent, agent.spec, member
+        if self.spec.time_feature:
+            raise UserError("a scene has no --time-feature: train with the time as an observation")
+        kind = "discrete" if self.spec.discrete else "continuous"
+        self.shapes = self.spec.sensors[member]
+        self.input_names = [f"obs_{index}" for index in range(len(self.shapes))]
+        self.input_names += ["action_masks"] * self.spec.discrete
+        self.action_names = [f"{kind}_actions", f"deterministic_{kind}_actions"]
+        self.output_names = ["version_number", "memory_size", f"{kind}_action_output_shape"]
+        self.output_names += self.action_names
+
+    def examples(self) -> tuple[Tensor, ...]:
+        masks = [(self.spec.num_actions,)] * self.spec.discrete
+        return tuple(torch.ones(2, *shape) for shape in [*self.shapes, *masks])
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        spec, obs = self.spec, self.observation(inputs[: len(self.shapes)])
+        if spec.team:  # an actor ignores the others' parts, which may as well be zero
+            sizes = [size for size, _ in spec.team]
+            padding = sum(sizes[: self.member]), sum(sizes[self.member + 1 :])
+            joint = self.agent.act(nn.functional.pad(obs, padding))
+            actions = joint.split([size for _, size in spec.team], dim=1)[self.member]
+        elif spec.discrete:
+            actions = self.choices(obs, inputs[-1])
+        else:
+            actions = self.agent.act(obs)
+        shape = [list(spec.branches or [spec.num_actions])] if spec.discrete else [actions.shape[1]]
+        constants = [torch.tensor(x).float() for x in ([_MODEL_VERSION], [0], shape)]
+        return *constants, actions, actions.clone()
+
+    def observation(self, sensors: tuple[Tensor, ...]) -> Tensor:
+        """What `Encoder` makes of them: the images' levels, planes first, and then the rest."""
+        wanted = [self.spec.obs_shape] if self.spec.pixels else list(self.spec.images)
+        images, rest = [], []
+        for sensor, shape in zip(sensors, self.shapes, strict=True):
+            if wanted and sorted(shape) == sorted(wanted[0]):
+                images.append(255 * (sensor if shape == wanted.pop(0) else sensor.movedim(3, 1)))
+            else:
+                rest.append(sensor)
+        return (
+            images[0] if self.spec.pixels else torch.cat([x.flatten(1) for x in images + rest], 1)
+        )
+
+    def choices(self, obs: Tensor, masks: Tensor) -> Tensor:
+        """As in training, a forbidden choice gives way to the first allowed one."""
+        spec = self.spec
+        actions = self.agent.act(torch.cat([obs, masks], 1) if spec.mask_size else obs)
+        actions, columns = actions.reshape(-1, len(spec.branches) or 1), []
+        for i, mask in enumerate(masks.split(list(spec.branches or [spec.num_actions]), dim=1)):
+            is_chosen = (torch.arange(mask.shape[1]) == actions[:, i : i + 1]).float()
+            columns.append((mask * (1 + is_chosen)).argmax(1, keepdim=True))
+        return torch.cat(columns, dim=1)

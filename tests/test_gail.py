@@ -65,7 +65,7 @@ def test_the_policy_copies_the_expert_though_the_env_pays_for_something_else(scr
     env = gym.make("toy_envs:Aim-v0")
     save(env, np.float32([[2, 2]] * 5), np.float32([[1, 0]] * 6))
     flags = {"total_timesteps": 6000, "num_envs": 16, "num_minibatches": 1, "update_epochs": 3}
-    flags |= {"learning_rate": 1e-2, "discriminator_updates": 4}
+    flags |= {"learning_rate": 3e-3, "discriminator_updates": 8, "gradient_penalty": 0.5}
     train(script, env_id="toy_envs:Aim-v0", demos="demos", norm_obs=False, **flags)
     close(script.load("run").act(torch.eye(2)[:1]), [[2, 2]], "a sign, or the labels", 0.6)
 

@@ -75,7 +75,7 @@ def test_each_agent_has_its_own_n_step_return_and_its_own_end():
         obs = steps[-1].obs
     assert steps[3].done and not steps[3].terminal and steps[3].episode_return == (2 + 40) / 2
     batch = replay.sample(200)
-    rows = torch.cat([batch.obs[:, -1:], batch.rewards, batch.discounts], 1).unique(dim=0)
+    rows = torch.cat([batch.obs[:, 1:2], batch.rewards, batch.discounts], 1).unique(dim=0)
     expected = [[0, 1.5, 15, 0, 0.25], [1, 1, 15, 0, 0.25], [2, 0, 15, 0, 0.25], [3, 0, 10, 0, 0.5]]
     close(rows, expected, "the agents' rewards or ends are mixed")
 

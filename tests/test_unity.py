@@ -19,13 +19,14 @@ from common.envs._unity_agents import allowed_actions, brain_actions, read_senso
 from common.envs._unity_player import Player, time_scale_frame
 from common.envs.demos import read_demonstrations, read_recording
 from common.errors import RunError, UserError
+from common.run import scripts_by_actions
 from common.spaces import Reading, Spec
 from tools import export, play, record
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, checkpoint, close, finish, metric, python, scripts, start, train
+from helpers import ALL, ROOT, checkpoint, close, finish, metric, python, scripts, start, train
 
 STAND_IN = ROOT / "tests/unity_player.py"
 
@@ -148,8 +149,8 @@ def test_the_editor_is_waited_for_and_serves_the_last_evaluation_too():
     assert len(result["eval_returns"]) == 2 and len(players()) == 1
 
 
-@scripts("vqn", "pqn", "acer", "fqf", "acktr", "sac")
 @pytest.mark.slow
+@scripts("vqn", "pqn", "acer", "fqf", "acktr", "sac")
 def test_each_kind_of_loop_trains_and_resumes_on_a_scene(script):
     scene, count = ("Crowd", 20) if script.Args.algo in ("acktr", "sac") else ("Basic", 1)
     train(script, env_id=build(scene), num_envs=count, eval_every=128)
@@ -161,7 +162,7 @@ def unity_outputs(path, **inputs):
     import onnx
     import onnxruntime
 
-    assert onnx.load(path).opset_import[0].version == 9
+    assert onnx.load(path).opset_import[0].version == 15
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     assert [each.name for each in session.get_inputs()] == list(inputs)
     values = session.run(None, {name: x.float().numpy() for name, x in inputs.items()})
@@ -186,6 +187,26 @@ def test_a_scenes_run_is_recorded_imitated_and_exported_under_unitys_names():
     assert outputs["discrete_action_output_shape"].tolist() == [[2, 3]]
     for name in ("discrete_actions", "deterministic_discrete_actions"):
         close(outputs[name], ppo.load("run").act(obs), "the export differs from act")
+
+
+@pytest.mark.slow
+@scripts(*(name for name in ALL if name != "her"))
+def test_every_script_trains_on_a_scene_and_fits_unitys_opset(script):
+    boxes = scripts_by_actions()[script.Args.algo] in ("bounded", "team")
+    count = 20 if boxes and script is not maddpg else 1
+    options = {"dueling": True, "noisy": True} if hasattr(script.Args, "noisy") else {}
+    env_id = build("Crowd" if boxes else "OneEye")
+    train(script, env_id=env_id, num_envs=count, total_timesteps=64, eval_episodes=1, **options)
+    export.main(["run", "--onnx=a.onnx"])
+    agent = script.load("run")
+    if boxes:
+        obs = torch.randn(3, 40 // count)
+        outputs = unity_outputs(min(Path().glob("a*.onnx")), obs_0=obs[:, :2])
+        close(outputs["continuous_actions"], agent.act(obs)[:, :1], "the export differs", 1e-4)
+    else:
+        obs, masks = torch.randint(256, (3, 3, 16, 20), dtype=torch.uint8), torch.ones(3, 3)
+        outputs = unity_outputs("a.onnx", obs_0=obs.movedim(1, 3) / 255, action_masks=masks)
+        close(outputs["discrete_actions"][:, 0], agent.act(obs), "the export differs")
 
 
 @pytest.mark.slow

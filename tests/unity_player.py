@@ -142,6 +142,14 @@ class OldEye(Eyes):
         return [camera((np.arange(960).reshape(3, 16, 20) + self.steps).astype(np.uint8), True)]
 
 
+class OneEye(Basic):
+    """Basic, seen through a camera that has its channels last."""
+
+    def report(self, **fields):
+        planes = np.full((3, 16, 20), 10 * self.cell, np.uint8)
+        return "Basic?team=0", {"id": -7, "sensors": [camera(planes, True)], **fields}
+
+
 class Turns:
     """Two agents ask in turn. Each sees the sum of its actions, and is paid for each."""
 

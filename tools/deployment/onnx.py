@@ -56,7 +56,7 @@ def plain_onnx(agent: Any) -> bytes:
 
 
 def unity_onnx(model: UnityModel) -> bytes:
-    """In opset 9, as ML-Agents' own exports are. Only torch's older exporter writes that."""
+    """In opset 15, the newest that Unity's Sentis reads. Only torch's older exporter writes it."""
     file: Any = io.BytesIO()
     torch.onnx.export(
         model.eval(),
@@ -65,7 +65,7 @@ def unity_onnx(model: UnityModel) -> bytes:
         input_names=model.input_names,
         output_names=model.output_names,
         dynamic_axes={name: {0: "batch"} for name in model.input_names + model.action_names},
-        opset_version=9,
+        opset_version=15,
         dynamo=False,
     )
     return file.getvalue()

@@ -137,7 +137,7 @@ def test_the_docs_state_every_limit():
 
 def test_the_names_that_the_docs_give_for_common_exist():
     section = (ROOT / "docs/own-code.md").read_text().split("## What `common/` offers")[1]
-    rows = re.findall(r"(?m)^\| `(\w+)` \| (.*)", section)
+    rows = re.findall(r"(?m)^\| `([\w.]+)` \| (.*)", section)
     assert len(rows) >= 9
     for module, names in rows:
         for name in re.findall(r"`(\w+)`", names):

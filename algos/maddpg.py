@@ -310,7 +310,7 @@ def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
 
 PRESETS = preset_table(
     preset=              ("continuous", "paper"),
-    total_timesteps=     (200_000,      1_500_000),
+    total_timesteps=     (100_000,      1_500_000),
     num_envs=            (16,           1),
     network=             ("mlp",        "mlp"),
     hidden_size=         (64,           64),
@@ -322,7 +322,7 @@ PRESETS = preset_table(
     noise=               ("gaussian",   "gaussian"),
     exploration_noise=   (0.5,          0.2),
     end_noise=           (0.1,          0.2),
-    exploration_steps=   (150_000,      1),
+    exploration_steps=   (75_000,       1),
     buffer_size=         (500_000,      1_000_000),
     batch_size=          (256,          1024),
     learning_starts=     (5000,         25_600),

@@ -48,7 +48,7 @@ class Options:
 def spaces_of(spec: Spec) -> tuple[gym.Space[Any], gym.Space[Any]]:
     """Without the time feature and the mask, which a reader adds for itself."""
     size = spec.obs_shape[0] - spec.time_feature - spec.mask_size
-    seen = gym.spaces.Box(-np.inf, np.inf, (size,))
+    seen: gym.Space[Any] = gym.spaces.Box(-np.inf, np.inf, (size,))
     if spec.pixels:
         seen = gym.spaces.Box(0, 255, spec.obs_shape, np.uint8)
     if spec.discrete and not spec.branches:

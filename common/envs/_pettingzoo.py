@@ -31,7 +31,8 @@ class Team(gym.Env[np.ndarray, np.ndarray]):
         size = gym.spaces.flatdim
         self.sizes = tuple((size(self._seen[x]), size(self._moves[x])) for x in self.names)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (sum(x for x, _ in self.sizes),))
-        self.action_space = gym.spaces.flatten_space(gym.spaces.Tuple(self._moves.values()))
+        joined: Any = gym.spaces.flatten_space(gym.spaces.Tuple(self._moves.values()))
+        self.action_space = joined
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
         super().reset(seed=seed)
@@ -49,9 +50,9 @@ class Team(gym.Env[np.ndarray, np.ndarray]):
         )
         terminals = self._left | (terminated > 0)
         self._left = terminals | (truncated > 0)
-        over = not self.env.agents or self._left.all()
+        over = not self.env.agents or bool(self._left.all())
         info = {"rewards": rewards, "terminals": terminals}
-        return self._joined(obs), rewards.mean(), over and terminals.all(), over, info
+        return self._joined(obs), rewards.mean(), over and all(terminals), over, info
 
     def render(self) -> Any:
         return self.env.render()
@@ -60,7 +61,7 @@ class Team(gym.Env[np.ndarray, np.ndarray]):
         self.env.close()
 
     def _joined(self, obs: dict[Any, Any]) -> np.ndarray:
-        parts = []
+        parts: list[Any] = []
         for (name, space), (size, _) in zip(self._seen.items(), self.sizes, strict=True):
             parts.append(gym.spaces.flatten(space, obs[name]) if name in obs else np.zeros(size))
             if len(parts[-1]) != size:

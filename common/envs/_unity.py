@@ -154,7 +154,8 @@ class Scene:
         if reading.action_mask and not actions.get("discrete", True):
             raise UserError("--action-mask has no effect on Box actions: leave it out")
         if reading.team and all(isinstance(space, gym.spaces.Box) for space in spaces):
-            sizes = [(gym.spaces.flatdim(sensors_space(x)), y.shape[0]) for x, y in kinds[0]]
+            flatdim = gym.spaces.flatdim
+            sizes = [(flatdim(sensors_space(x)), flatdim(y)) for x, y in kinds[0]]
             seen = gym.spaces.Box(-np.inf, np.inf, (sum(size for size, _ in sizes),))
             actions = describe_actions(gym.spaces.Box(-1, 1, (sum(size for _, size in sizes),)))
         elif reading.team:

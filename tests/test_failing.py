@@ -57,7 +57,7 @@ def refusal(command, monkeypatch, capsys):
         ("ddpg --env-id CartPole-v1", "c51, dqn"),
         (
             """ddpg --env-id toy_envs:Random-v0 --env-kwargs '{"actions": "unbounded"}'""",
-            "a2c, acktr or ppo",
+            "a2c, acktr, gail or ppo",
         ),
         ("dqn --env-kwargs gravity=3", "JSON"),
         ("""dqn --env-kwargs '{"gravity": 3}'""", "gravity"),

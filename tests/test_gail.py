@@ -63,11 +63,12 @@ def test_the_envs_reward_changes_nothing_that_is_learned(script):
 @scripts("gail")
 def test_the_policy_copies_the_expert_though_the_env_pays_for_something_else(script):
     env = gym.make("toy_envs:Aim-v0")
-    save(env, np.float32([[2, 2]] * 5), np.float32([[1, 0]] * 6))
+    save(env, np.float32([[3.5, 1.5]] * 5), np.float32([[1, 0]] * 6))
     flags = {"total_timesteps": 6000, "num_envs": 16, "num_minibatches": 1, "update_epochs": 3}
-    flags |= {"learning_rate": 3e-3, "discriminator_updates": 8, "gradient_penalty": 0.5}
+    flags |= {"learning_rate": 1e-2, "discriminator_learning_rate": 1e-2, "gradient_penalty": 0.02}
+    flags |= {"discriminator_updates": 8}
     train(script, env_id="toy_envs:Aim-v0", demos="demos", norm_obs=False, **flags)
-    close(script.load("run").act(torch.eye(2)[:1]), [[2, 2]], "a sign, or the labels", 0.6)
+    close(script.load("run").act(torch.eye(2)[:1]), [[3.5, 1.5]], "a sign, or the labels", 0.5)
 
 
 @pytest.mark.parametrize(

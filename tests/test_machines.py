@@ -20,6 +20,7 @@ from helpers import (
     PIXELS,
     ROOT,
     SEEING,
+    VECTORS,
     checkpoint,
     make_agent,
     needs_box,
@@ -58,7 +59,7 @@ def test_no_weight_is_channels_last_on_mps(script):
 
 @scripts(*sorted(set(ALL) - {"acktr"}))
 def test_adam_is_fused_on_mps(script, monkeypatch):
-    agent, args = make_agent(script, BOX_VECTORS)
+    agent, args = make_agent(script, BOX_VECTORS if needs_box(script) else VECTORS)
     monkeypatch.setattr(torch.Tensor, "device", MPS)
     assert script.make_optimizers(agent, args)["optimizer"].defaults["fused"]
 

@@ -103,7 +103,7 @@ def test_actions_stay_inside_a_float64_box(script):
 
 def test_bounds_of_the_largest_float_count_as_none():
     kwargs = {"bound": float(np.finfo("float32").max), "dtype": "float32"}
-    with pytest.raises(UserError, match="unbounded Box actions: use a2c, acktr or ppo"):
+    with pytest.raises(UserError, match="unbounded Box actions: use a2c, acktr, gail or ppo"):
         train(ddpg, env_id="odd_envs:Bounded", env_kwargs=kwargs)
     train(ppo, env_id="odd_envs:Bounded", env_kwargs=kwargs)
     close(ppo.load("run").to_env(torch.tensor([[-7.0, 7]])), [[-7, 7]], "they are stretched")

@@ -138,7 +138,7 @@ def test_a_class_is_not_mistaken_for_a_stock_env_and_a_registered_name_keeps_its
             {"action_mask": True, "env_id": "own_envs:Masked"},
             "masked actions: use a2c, acer, acktr or ppo",
         ),
-        ({"env_id": "own_envs:Dials"}, "MultiBinary actions: use a2c, acktr or ppo"),
+        ({"env_id": "own_envs:Dials"}, "MultiBinary actions: use a2c, acktr, gail or ppo"),
         ({"capture_video": True, "env_id": "odd_envs:Plain"}, "render mode"),
         ({"capture_video": True, "env_id": "own_envs:make_match"}, "must take render_mode"),
         ({"channel_order": "last"}, "no effect"),

@@ -97,9 +97,9 @@ def test_a_group_is_a_team_and_one_behaviour_can_be_picked():
     with closing(Envs(build("Pair"), reading=Reading(team=True))) as envs:
         assert (envs.num_envs, envs.spec.team) == (1, ((1, 1), (2, 2)))
         cue = envs.reset(seed=0)[0, 0]
-        close(envs.step(torch.tensor([[0.3, 0, 0]])).obs, [[cue, 0.3, 1]], "the agents' order")
+        close(envs.step(torch.tensor([[-cue, 0, 0]])).obs, [[cue, -cue, 1]], "the agents' order")
         step = envs.step(torch.tensor([[0, 0, cue]]))
-        assert step.terminal and step.info[0]["rewards"].tolist() == pytest.approx([1, 1])
+        assert step.terminal and step.info[0]["rewards"].tolist() == pytest.approx([0.2, 0.2])
     with closing(Envs(build("Pair"), env_kwargs={"behavior": "Mover"})) as envs:
         assert (envs.num_envs, envs.spec.num_actions) == (1, 2)
 
@@ -211,7 +211,7 @@ def test_every_script_trains_on_a_scene_and_fits_unitys_opset(script):
 
 @pytest.mark.slow
 def test_dqn_learns_basic_and_goes_back_into_the_scene():
-    flags = {"env_id": build("Basic"), "total_timesteps": 20_000, "run_dir": "run"}
+    flags = {"env_id": build("Basic"), "total_timesteps": 20_000, "n_step": 3, "run_dir": "run"}
     assert dqn.train(dqn.Args(**flags, device="cpu"))["eval_return"] >= 0.9
     assert play.play(play.Options(Path("run"), episodes=1)) == pytest.approx([0.93])
     export.main(["run", "--onnx=basic.onnx"])
@@ -229,9 +229,9 @@ def test_ddpg_learns_a_scene_of_twenty_agents():
 
 @pytest.mark.slow
 def test_maddpg_learns_a_scene_of_two_agents_and_exports_each():
-    flags = {"env_id": build("Pair"), "total_timesteps": 4000, "learning_starts": 1000}
+    flags = {"env_id": build("Pair"), "total_timesteps": 3000, "learning_starts": 500}
     flags |= {"train_frequency": 4, "batch_size": 64, "run_dir": "run", "device": "cpu"}
-    assert maddpg.train(maddpg.Args(**flags))["eval_return"] > 0.8  # 0.2 if the caller is mute
+    assert maddpg.train(maddpg.Args(**flags))["eval_return"] > 0.8  # 0.6 if the mover is deaf
     export.main(["run", "--onnx=pair.onnx"])
     obs = torch.randn(3, 3)
     caller = unity_outputs("pair-0.onnx", obs_0=obs[:, :1])
@@ -284,8 +284,9 @@ def test_mlagents_envs_sees_the_same_steps(scene):
             for arrays in zip(real.pop("obs"), ours.pop("obs"), strict=True):
                 close(*arrays, "an observation is decoded differently")
             assert real == ours | {"reward": pytest.approx(ours["reward"])}
-    first, second = players().values()
-    assert (first["seed"], first["side_channel"]) == (second["seed"], second["side_channel"])
+    # mlagents-envs adds its analytics after the time scale.
+    told = [(x["seed"], x["side_channel"][:56]) for x in players().values()]
+    assert told == [(7, time_scale_frame(20).hex())] * 2
 
 
 @pytest.fixture
@@ -318,7 +319,7 @@ def test_unitys_own_recordings_decode(recordings, name, size, moves, steps, head
 @pytest.mark.slow
 def test_gail_learns_basic_from_unitys_own_recording(recordings):
     flags = {"env_id": build("Basic"), "demos": str(recordings / "ExpertBasic.demo")}
-    flags |= {"total_timesteps": 6000, "device": "cpu"}
+    flags |= {"total_timesteps": 2000, "gamma": 0.0, "device": "cpu"}  # or it would pay to stall
     assert gail.train(gail.Args(**flags))["eval_return"] >= 0.9
 
 

@@ -89,7 +89,7 @@ class Crowd:
 
 
 class Pair:
-    """Two behaviours with different spaces. The caller sees a number that the other must play."""
+    """Two behaviours with different spaces. One must call a number that the other then plays."""
 
     brains = {"Caller?team=0": {"continuous": 1}, "Mover?team=0": {"continuous": 2}}
 
@@ -103,9 +103,9 @@ class Pair:
         return [("Mover?team=0", mover), ("Caller?team=0", caller)]
 
     def step(self, actions):
-        self.heard, self.steps = actions[1][0], self.steps + 1
+        called, self.heard, self.steps = self.heard, actions[1][0], self.steps + 1
         if self.steps == 2:
-            prize = 1 - abs(actions[2][1] - self.cue)
+            prize = 1 - (abs(called - self.cue) + abs(actions[2][1] - self.cue)) / 2
             return self.report(group_reward=prize, done=True) + self.reset()
         return self.report()
 

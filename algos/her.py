@@ -242,12 +242,14 @@ def train(args: Args) -> dict[str, Any]:
         while run.running():
             anneal(optimizers, run.progress, args)
             updates = run.due(args.train_frequency) if run.step >= args.learning_starts else 0
-            agent.obs_moments.update(obs)
             actions = explore(agent, obs, run.step, args)
             step = envs.step(agent.to_env(actions))
             replay.add(obs, actions, step)
             for _ in range(updates):
-                run.log(learn(agent, target, optimizers, replay.sample(), args))
+                batch = replay.sample()
+                # Scaled by the env's goals alone, a relabelled one could stand out as false.
+                agent.obs_moments.update(batch.obs)
+                run.log(learn(agent, target, optimizers, batch, args))
             run.record(step)
             obs = step.obs
 
@@ -329,7 +331,7 @@ PRESETS = preset_table(
     buffer_size=         (500_000,      1_000_000),
     batch_size=          (256,          256),
     learning_starts=     (1000,         100),
-    train_frequency=     (8,            2.5),
+    train_frequency=     (4,            2.5),
     learning_rate=       (2e-3,         1e-3),
     actor_learning_rate= (1e-3,         1e-3),
     lr_schedule=         ("linear",     "constant"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import toy_envs
-from helpers import BOX_VECTORS, close, make_agent, make_args, metric, scripts, train
+from helpers import BOX_VECTORS, brief, close, make_agent, make_args, metric, scripts, train
 
 
 class Line(toy_envs.Reach):
@@ -115,6 +115,13 @@ def test_relabelling_solves_a_sparse_task_at_any_reward_scale(script, kwargs, sh
     train(script, env_kwargs={"size": 4} | kwargs, relabel_share=share, **flags)
     [(_, success)] = metric("eval/is_success")
     assert success > 0.8 if learns else success < 0.2
+
+
+@scripts("her")
+def test_relabelled_goals_are_not_outliers_though_the_envs_goal_never_varies(script):
+    script.train(script.Args(**brief(script) | {"env_id": Line}, run_dir="run", device="cpu"))
+    scaled = script.load("run").obs_moments.standardise(torch.tensor([[0.2, 0.2], [0.9, 0.9]]))
+    assert scaled[:, 0].abs().max() < 3  # the desired goal's column
 
 
 def test_workers_relabel_as_one_process_does():

@@ -136,7 +136,7 @@ def test_a_class_is_not_mistaken_for_a_stock_env_and_a_registered_name_keeps_its
         ({"time_feature": True, **image(9)}, "a2c or ppo"),
         (
             {"action_mask": True, "env_id": "own_envs:Masked"},
-            "masked actions: use a2c, acer, acktr or ppo",
+            "masked actions: use a2c, acer, acktr, gail or ppo",
         ),
         ({"env_id": "own_envs:Dials"}, "MultiBinary actions: use a2c, acktr, gail or ppo"),
         ({"capture_video": True, "env_id": "odd_envs:Plain"}, "render mode"),

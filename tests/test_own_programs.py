@@ -183,7 +183,9 @@ def test_init_from_starts_with_the_other_runs_weights_and_statistics(script):
         for name in network:
             if not name.endswith(("watched", "batches")) and "moments" not in name:
                 close(network[name], first[name], f"{name} is not inherited, or has moved")
-    assert parts["agent"].get("obs_moments.batches", 1) == first.get("obs_moments.batches", 0) + 1
+    if "obs_moments.batches" in first:
+        added = 0 if script.Args.algo == "her" else 1  # her's statistics wait for an update
+        assert parts["agent"]["obs_moments.batches"] == first["obs_moments.batches"] + added > 1
     shutil.rmtree("first")
     assert script.train(script.Args(resume="run", total_timesteps=192))["steps"] == 192
 

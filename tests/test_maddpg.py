@@ -100,6 +100,14 @@ def test_a_team_with_workers_and_time_resumes_plays_films_and_exports():
     close(onnx_actions("run", obs), maddpg.load("run").act(obs), "the export differs", 1e-4)
 
 
+def test_a_team_of_one_has_its_image_flattened_and_is_told(capsys):
+    kwargs = {"actions": "box", "kind": "image", "shape": [3, 12, 10]}
+    train(maddpg, env_id="toy_envs:Random-v0", env_kwargs=kwargs)
+    assert "is flattened" in capsys.readouterr().err
+    maddpg.train(maddpg.Args(resume="run", total_timesteps=320))
+    assert maddpg.load("run").spec.obs_shape == (360,)
+
+
 @pytest.mark.parametrize(
     "flags, cause",
     [

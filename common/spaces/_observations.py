@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     action_mask: bool = False
     packs_images: bool = False  # whether the agent can find images inside a vector
     obs_shape: tuple[int, ...] = ()  # a saved agent's, which settles what `auto` meant
-    team: bool = False  # whether a scene's agents are one env together
+    team: bool = False  # whether the agents are one env together, with a flat observation
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
@@ -89,7 +89,7 @@ class Encoder:
         self.notes: list[str] = []  # how it reads them, for the start of a run
         self._flattened: list[str] = []
         self._parts: dict[tuple[Any, ...], Image | Vector] = {**images}
-        self._pixels = () in images and not extra
+        self._pixels = () in images and not extra and not reading.team
         if images and not self._pixels and reading.packs_images:
             others = (path for path in leaves if path not in images)
             self._parts |= {path: Vector(leaves[path], _name_of(path)) for path in others}

@@ -1,5 +1,6 @@
 """Data-parallel training under torchrun. In a single process, all of this does nothing."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -54,6 +55,9 @@ def process_group(device: str) -> Iterator[None]:
     if alone or dist.is_initialized():
         yield
         return
+    # An optimiser imports this, and its default arguments keep any group that exists by then.
+    # Gloo's threads would outlive the run, and can abort the interpreter as it exits.
+    importlib.import_module("torch.distributed.nn")
     # NCCL needs a GPU for each process, and Windows has none of it.
     gpus = torch.cuda.device_count() if device != "cpu" and dist.is_nccl_available() else 0
     backend = "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"

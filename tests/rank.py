@@ -13,6 +13,7 @@ from common.run import Run
 from tools.scripts import import_script
 
 import torch
+import torch.distributed.nn  # before any group, for the reason in common/distributed.py
 from helpers import ALL, VECTORS, flags_of, make_agent, needs_box, random_batch, train
 
 torch.distributed.init_process_group("gloo")

@@ -121,6 +121,19 @@ def test_processes_agree_on_everything_but_their_experience(hosts):
 
 
 @pytest.mark.slow
+def test_no_gloo_thread_outlives_a_run_to_abort_its_exit(hosts):
+    Path("program.py").write_text(f"""
+import pathlib, sys
+sys.path.insert(1, {str(ROOT)!r})
+from algos import dqn
+dqn.train(dqn.Args(run_dir="run", **{brief("dqn")!r}))
+print("threads:", [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")])
+""")
+    output = finish(torchrun(hosts, 0, 1, "program.py"))
+    assert output.count("threads:") == 2 and "gloo_" not in output
+
+
+@pytest.mark.slow
 def test_two_hosts_stop_together_survive_a_kill_and_resume(hosts):
     def launch(*flags):
         return [torchrun(hosts, node, 2, ROOT / "algos/dqn.py", *flags) for node in (0, 1)]

@@ -6,7 +6,6 @@ that their episode went on to achieve, and the env says what it would have paid 
 Paper: Andrychowicz et al. 2017, "Hindsight experience replay".
 
     python algos/her.py --env-id FetchReach-v4 --total-timesteps 20000
-    python algos/her.py --env-id FetchPush-v4
 
 The defaults are tuned to learn in minutes: smaller networks, more envs, faster targets and falling
 rates. --preset paper has the settings of the authors' code. Every preset has LayerNorm, and divides

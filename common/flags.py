@@ -33,12 +33,14 @@ _FREE_ON_RESUME = {
     *("stop_at_return", "eval_every", "eval_episodes", "eval_epsilon", "checkpoint_minutes"),
     *("track", "wandb_project_name", "wandb_entity", "trust", "on_evaluation", "env_workers"),
     *("eval_max_steps", "stop_at_train_return", "log_info", "capture_video", "demos"),
+    "num_actors",
 }
 
 
 @dataclass(kw_only=True)
 class RunArgs:
     algo: ClassVar[str]  # which algorithm's checkpoints these are
+    launcher: ClassVar[tuple[str, ...]] = ()  # the command's first words, if a tool runs the script
     # Env
     env_id: str = "CartPole-v1"  # an Atari game, a Gymnasium id, or my_module:NAME for your own
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # JSON, for the env's constructor

@@ -15,5 +15,6 @@ LIMITS = {
     "episodes": 1_000_000,
     "env_workers": 1024,
     "threads": 1024,
+    "num_actors": 1024,
 }
 MOST_UPDATES_A_STEP = 1000

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 # A seed's separate streams
-TRAINING, EVALUATION, LEARNER, TRIAL, BUILDING, RECORDING = 1, 2, 3, 4, 5, 6
+TRAINING, EVALUATION, LEARNER, TRIAL, BUILDING, RECORDING, ACTING = 1, 2, 3, 4, 5, 6, 7
 
 
 def seed_generators(*entropy: int) -> None:

@@ -131,7 +131,7 @@ class Replay:
         return cls(
             envs.spec,
             capacity=args.buffer_size,
-            num_envs=envs.num_envs,
+            num_envs=args.num_envs,
             gamma=args.gamma,
             n_step=args.n_step,
             alpha=args.per_alpha if args.per else 0.0,
@@ -182,6 +182,11 @@ class Replay:
         self._push(slice(None), step.next_obs)
         self._starting = step.done.copy()
         self._adds += 1
+
+    def end_episodes(self, chosen: np.ndarray) -> None:
+        """As at a time limit: the chosen envs' last steps bootstrap, and run on no more."""
+        self._starting |= chosen
+        self._outcomes[self._put((self._heads[chosen] - self._envs) % self._size), 2] = 0
 
     def sample(self, batch_size: int, *, beta: float = 1.0) -> Batch:
         """Draw with replacement. `beta` is how fully the weights undo the priorities' bias."""
@@ -265,9 +270,7 @@ class Replay:
         self._newest.fill_(state["newest"])
         self._heads, self._adds = np.array(state["heads"]), state["adds"]
         self._block_masses = self._masses.sum(1)
-        self._starting[:] = True
-        # The open episodes end as at a time limit: their last steps bootstrap, and run on no more.
-        self._outcomes[self._put((self._heads - self._envs) % self._size), 2] = 0
+        self.end_episodes(np.ones(self._envs, bool))
 
     def tables(self) -> dict[str, Tensor]:
         optional = {"probabilities": self._probabilities, "team_outcomes": self._team_outcomes}

@@ -3,10 +3,7 @@
 import copy
 import os
 import signal
-import subprocess
 import sys
-import uuid
-from contextlib import suppress
 from pathlib import Path
 
 from algos import dqn
@@ -30,52 +27,13 @@ from helpers import (
     wait_for,
     words,
 )
-
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
-
-
-def ip(*words):
-    return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
-
-
-def processes_on(host):
-    return [int(pid) for pid in ip("netns", "pids", host).split()]
+from hosts import ADDRESSES, network, processes_on
 
 
 @pytest.fixture
 def hosts():
-    names = [f"plainrl-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
-    try:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-            ip(
-                "-n",
-                names[0],
-                "link",
-                "add",
-                "net",
-                "type",
-                "veth",
-                "peer",
-                "net",
-                "netns",
-                names[1],
-            )
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("needs ip(8) and the right to make network namespaces")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "net")
-            for link in ("lo", "net"):
-                ip("-n", name, "link", "set", link, "up")
+    with network(2) as names:
         yield names
-    finally:
-        for name in names:
-            with suppress(OSError, subprocess.CalledProcessError):
-                for pid in processes_on(name):
-                    os.kill(pid, signal.SIGKILL)
-            with suppress(OSError, subprocess.CalledProcessError):
-                ip("netns", "delete", name)
 
 
 def torchrun(hosts, node, nodes, *command):

@@ -11,7 +11,7 @@ from common.command_line import parse_args, parse_options
 from common.envs import atari_protocol
 from common.limits import LIMITS
 from common.run import _setup
-from tools import bench, sweep, sync
+from tools import actors, bench, sweep, sync
 from tools.scripts import import_ours, import_script
 
 import pytest
@@ -19,7 +19,7 @@ from helpers import ALL, ROOT, brief, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCKS = {page: re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.S) for page in PAGES}
-NOT_OURS = ("pip", "sbatch", "#SBATCH", "#!/bin/bash")
+NOT_OURS = ("pip", "ray", "sbatch", "#SBATCH", "#!/bin/bash")
 
 
 def shorten(validate):
@@ -45,6 +45,10 @@ def run_program(path, *flags):
         assert set(parse_options(bench.Options, list(flags), "").cases) <= set(bench.ALL_CASES)
     elif name == "sync":  # which would write to the checkout
         assert parse_options(sync.Options, list(flags), "").source in (None, *ALL)
+    elif name == "actors":  # test_cluster.py has Ray
+        parse_args(*actors.with_actors(import_script(flags[0])), list(flags[1:]))
+    elif name == "sweep" and "--address" in flags:
+        sweep.main(["--dry-run", *flags])
     elif path.startswith("tools/"):
         import_ours(f"tools.{name}").main(list(flags))
     else:

@@ -27,7 +27,9 @@ from common.errors import RunError, UserError, plain_errors
 from common.run import safe_name
 from common.text import say
 from tools import plot
+from tools.cluster.sweeping import run_on_cluster
 from tools.scripts import ALGOS, script_path
+from tools.scripts.jobs import Job
 
 import torch
 
@@ -43,29 +45,7 @@ class Options:
     out: Path = Path("runs/sweep")  # holds the runs, their logs, the picture and the table
     jobs: int | None = None  # runs at a time; by default as many as the cores or the GPUs take
     dry_run: bool = False  # print the commands that are left to run, one a line
-
-
-class Job(NamedTuple):
-    script: Path
-    flags: list[str]
-    folder: Path
-
-    @property
-    def log(self) -> Path:
-        return self.folder.with_name(f"{self.folder.name}.log")
-
-    @property
-    def finished(self) -> bool:
-        return (self.folder / "result.json").exists()
-
-    def flag(self, name: str, default: str) -> str:
-        """The last value that the run is given for a flag."""
-        words = [part for word in self.flags for part in word.split("=", 1)]
-        return [default, *(after for word, after in itertools.pairwise(words) if word == name)][-1]
-
-    def command(self) -> list[str]:
-        where = "--resume" if (self.folder / "checkpoint.pt").exists() else "--run-dir"
-        return [sys.executable, str(self.script), *self.flags, f"{where}={self.folder}"]
+    address: str | None = None  # a Ray cluster's head, as HOST:PORT, to spread the runs over
 
 
 def choices(entry: str) -> list[str]:
@@ -121,8 +101,7 @@ class Slot(NamedTuple):
 
 def make_slots(jobs: list[Job], count: int | None) -> list[Slot]:
     """As many as the cores hold at the runs' --threads, but one to a GPU if the runs use GPUs."""
-    asked = [job.flag("--threads", "1") for job in jobs]
-    threads = max([1, *(int(text) for text in asked if text.isdecimal())])
+    threads = max([1, *(job.number("--threads", 1) for job in jobs)])
     devices = {job.flag("--device", "auto") for job in jobs} - {"cpu"}
     fitting, gpus = max(1, core_count() // threads), []
     if devices and torch.cuda.is_available():
@@ -147,10 +126,7 @@ def make_slots(jobs: list[Job], count: int | None) -> list[Slot]:
 
 
 def launch(job: Job, slot: Slot) -> subprocess.Popen[bytes]:
-    if job.folder.exists() and not (job.folder / "checkpoint.pt").exists():
-        aside = job.folder.parent / "no-checkpoint"  # it can't go on, so it starts again
-        aside.mkdir(exist_ok=True)
-        job.folder.rename(aside / f"{job.folder.name}__{time.time_ns()}")
+    job.make_way()
     with job.log.open("ab") as log:
         process = subprocess.Popen(
             job.command(),
@@ -180,12 +156,9 @@ def run_jobs(jobs: list[Job], slots: list[Slot]) -> list[Job]:
                 if process.poll() is None:
                     continue
                 del running[slot]
-                done, outcome = done + 1, "finished"
-                if process.returncode or not job.finished:
+                if failure := job.failure(process.returncode):
                     failed.append(job)
-                    last = ["", *job.log.read_text(errors="replace").strip().splitlines()][-1]
-                    outcome = f"FAILED with status {process.returncode} ({last})"
-                say(f"[{done}/{len(jobs)}] {job.folder.name} {outcome}")
+                say(f"[{(done := done + 1)}/{len(jobs)}] {job.folder.name} {failure or 'finished'}")
     finally:
         for _, process in running.values():
             if sys.platform != "win32":  # there it would kill a run that Ctrl-C has told to save
@@ -220,7 +193,10 @@ def main(argv: list[str]) -> None:
     for number in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
         if signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
             signal.signal(number, lambda number, _: sys.exit(128 + number))
-    failed = run_jobs(left, make_slots(left, options.jobs))
+    if options.address and left:
+        failed = run_on_cluster(left, options.address, options.jobs)
+    else:
+        failed = run_jobs(left, make_slots(left, options.jobs))
     if folders := [job.folder for job in jobs if job.finished]:
         plot.plot(
             plot.Options(folders, out=options.out / "plot.png", table=options.out / "table.md")

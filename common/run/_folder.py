@@ -138,7 +138,9 @@ def script_file(args: RunArgs) -> Path:
 def resume_command(args: RunArgs, folder: Path) -> str:
     script, module = script_file(args), type(args).__module__
     words = ["python", sys.argv[0] if module == "__main__" else str(script)]
-    if process_count() > 1:
+    if launcher := getattr(args, "launcher", ()):
+        words = list(launcher)
+    elif process_count() > 1:
         here = int(os.environ.get("LOCAL_WORLD_SIZE", process_count()))
         words[:1] = ["torchrun", f"--nproc-per-node={here}"]
         if here < process_count():

@@ -43,7 +43,10 @@ class Run(Generic[ArgsT]):
     args: ArgsT  # with the preset, or the saved run's flags, filled in
     folder: Path  # from `start` on
 
-    def __init__(self, args: ArgsT, presets: Presets, *, actions: Actions) -> None:
+    def __init__(
+        self, args: ArgsT, presets: Presets, *, actions: Actions, plays: bool = True
+    ) -> None:
+        """If others play for it, `envs` has one env, as a sample of the --num-envs they step."""
         self.meter = Meter()
         self.logged = self.meter.logged  # the metrics as last written
         self._saver: Saver | None = None
@@ -52,7 +55,7 @@ class Run(Generic[ArgsT]):
         with ExitStack() as undo:
             undo.push(self._cleanup)
             self._cleanup.enter_context(process_group(args.device))
-            self._setup = setup = Setup(args, presets, actions, self._cleanup)
+            self._setup = setup = Setup(args, presets, actions, self._cleanup, plays)
             self.args, self.device, self.envs = setup.args, setup.device, setup.envs
             tf32 = setup.config["requested"]["precision"] != "float32"
             self._cleanup.enter_context(tuned_process(self.device, self.args.threads or 1, tf32))
@@ -140,12 +143,12 @@ class Run(Generic[ArgsT]):
 
     def due(self, interval: float) -> int:
         """How often an event that comes every `interval` steps falls in the step being taken."""
-        after = self.step + self.envs.num_envs * process_count()
+        after = self.step + self.args.num_envs * process_count()
         return math.floor(after / interval + 1e-9) - math.floor(self.step / interval + 1e-9)
 
     def record(self, step: Step) -> None:
         """Count one step of every env, and log the episodes that it ended."""
-        self.meter.count(step, self.envs.num_envs * process_count())
+        self.meter.count(step, self.args.num_envs * process_count())
         if self._evaluator:
             self._evaluator.after(step)
 

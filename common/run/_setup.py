@@ -62,11 +62,15 @@ def _is_record(args: RunArgs, presets: Presets) -> bool:
 class Setup(Generic[ArgsT]):
     """Refuses what can't run, and writes nothing. `stack` closes the envs that it opens."""
 
-    def __init__(self, args: ArgsT, presets: Presets, actions: Actions, stack: ExitStack) -> None:
+    def __init__(
+        self, args: ArgsT, presets: Presets, actions: Actions, stack: ExitStack, plays: bool
+    ) -> None:
         self.hook, self._stack = args.on_evaluation, stack
         self._factory = args.env_id if callable(args.env_id) else None
         self.saved: dict[str, Any] = {}  # this process's share of the checkpoint to go on from
         args, typed, labels = self._gather_flags(args, presets)
+        if is_scene(args.env_id) and not plays:
+            raise UserError("actors can't share a Unity scene: train it with the script alone")
         if args.action_mask:
             check_actions(args.algo, "masked", actions)
         self._spec = Spec(**self.saved["spec"]) if self.saved else None
@@ -119,8 +123,8 @@ class Setup(Generic[ArgsT]):
         args.terminal_on_life_loss &= self.envs.protocol is not None
         args.trust, args.config, args.on_evaluation = False, None, None  # they are never saved
         # A lone env is the only one that the run ever makes, as a simulator may allow no other.
-        self.lends_env = args.num_envs == 1 and not (self.envs.protocol or scene)
-        if not (self.lends_env or scene):
+        self.lends_env = plays and args.num_envs == 1 and not (self.envs.protocol or scene)
+        if plays and not (self.lends_env or scene):
             self.envs.close()
             self.envs = self.make_envs(args.num_envs, threads=learning)
 

@@ -1,0 +1,318 @@
+"""Train a value script with many actors that play and one learner that learns, on Ray.
+
+    python tools/actors.py dqn --num-actors 2 --env-id CartPole-v1
+    python tools/actors.py mine.py --num-actors 8 --address 10.0.0.1:6379 --env-id Pong
+
+The first word is dqn, c51, qr_dqn, iqn, fqf, mdqn or your copy of one. The script's own flags
+follow, and --help after that word lists them. The run's envs are dealt among the actors. In a
+round each actor plays --num-steps in each of its envs, while the learner works on the last round.
+
+Paper: Horgan et al. 2018, "Distributed prioritized experience replay" (Ape-X).
+"""
+
+import copy
+import dataclasses
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+
+from common.distributed import process_count
+from common.envs import Step, env_seeds
+from common.errors import RunError, UserError, plain_errors
+from common.flags import Count, RunArgs, flag_values
+from common.randomness import ACTING, TRAINING, own_randomness
+from common.run import Run, open_envs
+from common.spaces import Reading, Spec
+from tools.cluster.connection import Cluster, why
+from tools.scripts import import_script
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FIRST_EPSILON = 0.4  # Ape-X's, in place of each preset's --end-e
+MOST_DEATHS = 3  # of one actor in one round
+BORROWED = ("Agent", "explore", "epsilon_at", "update", "move_target", "make_optimizers", "anneal")
+OUTCOME = ("reward", "terminal", "done", "episode_return", "episode_length")
+Weights = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(kw_only=True)
+class ActorArgs:
+    # Actors
+    num_actors: Count = 2  # processes that play, a core each; they share the --num-envs
+    num_steps: Count = 32  # steps in each env for one set of weights
+    address: str | None = None  # a Ray cluster's head, as HOST:PORT; by default Ray starts here
+
+
+class Move(NamedTuple):
+    """One step of some envs, on the wire. Of a stack of frames, only the newest is sent."""
+
+    starts: np.ndarray  # [envs] whether it is an episode's first step
+    first_frames: np.ndarray  # one for each of those envs
+    actions: np.ndarray
+    frames: np.ndarray  # what the actions led to
+    reward: np.ndarray
+    terminal: np.ndarray
+    done: np.ndarray
+    episode_return: np.ndarray
+    episode_length: np.ndarray
+    info: np.ndarray  # where an episode ended, those figures in its last info that the run logs
+
+
+def final_epsilon(index: int, count: int, first: float = FIRST_EPSILON) -> float:
+    """From ε for the first actor down to ε⁸ for the last: some explore, and some play well."""
+    return first ** (1 + 7 * index / max(1, count - 1))
+
+
+class Actor:
+    """Plays its share of the envs on a CPU, and never learns. It knows nothing of Ray."""
+
+    def __init__(self, script: Any, args: Any, spec: Spec, index: int, step: int) -> None:
+        epsilon = final_epsilon(index, args.num_actors, args.end_e)
+        self.args = dataclasses.replace(args, end_e=epsilon, precision="float32")
+        self.script, self.index, self.agent = script, index, script.Agent(spec, self.args)
+        seeds = env_seeds((args.seed, TRAINING, 0, step), args.num_envs)
+        seeds = np.array_split(seeds, args.num_actors)[index].tolist()
+        self.envs = open_envs(flag_values(args), len(seeds), reading=Reading.of(spec), threads=1)
+        if self.envs.spec != spec:
+            raise UserError(f"{args.env_id} has other spaces on an actor's host: install the same")
+        with own_randomness(torch.device("cpu"), args.seed, TRAINING, index, step):
+            self.obs, self.starts = self.envs.reset_each(seeds), np.ones(len(seeds), bool)
+
+    def play(self, weights: Weights, step: int) -> tuple[list[Move], dict[str, str]]:
+        """The round that begins at the run's `step`, and the envs' warnings."""
+        args = self.args
+        self.agent.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
+        steps = range(step, step + args.num_steps * args.num_envs, args.num_envs)
+        with own_randomness(torch.device("cpu"), args.seed, ACTING, self.index, step):
+            moves = [self.move(self.script.epsilon_at(each, args)) for each in steps]
+        return moves, self.envs.backend.doubts()
+
+    def move(self, epsilon: float) -> Move:
+        actions = self.script.explore(self.agent, self.obs, epsilon, self.args)
+        step = self.envs.step(actions + self.agent.first_action)
+        info = np.full(len(actions), None)
+        for env in np.flatnonzero(step.done & isinstance(step.info, list)):
+            keys = {"is_success", *self.args.log_info}.intersection(step.info[env])
+            info[env] = {key: step.info[env][key] for key in keys}
+        first_frames, frames = self.newest(self.obs[self.starts]), self.newest(step.next_obs)
+        outcome = {name: getattr(step, name) for name in OUTCOME}
+        move = Move(self.starts, first_frames, actions.numpy(), frames, info=info, **outcome)
+        self.obs, self.starts = step.obs, step.done
+        return move
+
+    def newest(self, obs: Tensor) -> np.ndarray:
+        """What the replay stores of an observation."""
+        spec, shrink = self.envs.spec, shrinker(self.agent)
+        obs = obs[:, -1:] if spec.stack > 1 else obs
+        return (shrink(obs) if shrink and spec.pixels else obs).numpy().copy()
+
+
+def shrinker(agent: Any) -> Callable[[Tensor], Tensor] | None:
+    return getattr(agent.torso, "shrink", None)  # a copy from release 0.1 has none
+
+
+def rounds(actors: Any, agent: Any, step: int, length: int) -> Iterator[list[Move]]:
+    """Each round's moves. The next is asked for first, so the actors play while we learn.
+
+    So round k is played with what was learned from the rounds up to k - 2, whoever is fastest.
+    """
+
+    def weights() -> Weights:
+        return {name: x.cpu().numpy().copy() for name, x in agent.state_dict().items()}
+
+    actors.request(weights(), step)
+    while True:
+        actors.request(weights(), step := step + length)
+        if not (played := actors.gather()):  # the run was asked to stop
+            return
+        yield [join(moves) for moves in zip(*played, strict=True)]
+
+
+def join(moves: tuple[Move, ...]) -> Move:
+    """Several actors' moves as one."""
+    return Move._make(np.concatenate(parts) for parts in zip(*moves, strict=True))
+
+
+def restack(moves: Iterator[Move], spec: Spec) -> Iterator[tuple[Move, Tensor, Step]]:
+    """Each move with its whole observation, and as the step that the envs gave."""
+    obs = None
+    for move in moves:
+        next_obs = torch.from_numpy(move.frames)
+        if obs is None:
+            obs = next_obs.repeat_interleave(spec.stack, 1)
+        obs[move.starts] = 0  # an episode's first stack is blank, but for its newest frame
+        obs[move.starts, -next_obs.shape[1] :] = torch.from_numpy(move.first_frames)
+        if spec.stack > 1:
+            next_obs = torch.cat([obs[:, 1:], next_obs], dim=1)
+        outcome = {name: getattr(move, name) for name in OUTCOME}
+        yield move, obs, Step(obs=next_obs, next_obs=next_obs, info=list(move.info), **outcome)
+        obs = next_obs.clone()
+
+
+def learn(script: Any, run: Run[Any], actors: Any) -> dict[str, Any]:
+    """The script's own loop, with the actors' moves in place of its envs."""
+    args, spec = run.args, run.envs.spec
+    agent = script.Agent(spec, args).to(run.device)
+    target = copy.deepcopy(agent).requires_grad_(False)
+    optimizers = script.make_optimizers(agent, args)
+    replay = script.Replay.from_flags(run.envs, args, shrink=shrinker(agent))
+    run.start(agent=agent, target=target, replay=replay, **optimizers)
+    played = rounds(actors, agent, run.step, args.num_steps * args.num_envs)
+    steps = restack((move for moves in played for move in moves), spec)
+
+    @run.compile_update
+    def update(beta: float) -> dict[str, Tensor]:
+        batch = replay.sample(args.batch_size, beta=beta)
+        priorities, metrics = script.update(agent, target, optimizers, batch, args)
+        replay.update_priorities(batch.indices, priorities)
+        return metrics
+
+    while run.running():
+        if not (taken := next(steps, None)):
+            continue
+        move, obs, step = taken
+        run.log({"charts/epsilon": script.epsilon_at(run.step, args)})  # the first actor's
+        if run.step < args.learning_starts or not replay.ready:
+            agent.torso.watch(obs.to(run.device))
+            target.torso.watch(obs.to(run.device))
+        else:
+            script.anneal(optimizers, run.progress, args)
+            beta = args.per_beta + (1 - args.per_beta) * run.progress
+            for _ in range(run.due(args.train_frequency)):
+                script.report(run, update(beta))
+            for _ in range(run.due(args.target_network_frequency)):
+                script.move_target(target, agent, args.tau)
+
+        if move.starts.any():  # a new actor's episodes must not run on from the dead one's
+            replay.end_episodes(move.starts)
+        replay.add(obs, torch.from_numpy(move.actions), step)
+        run.record(step)
+
+    actors.close()
+    return run.finish()
+
+
+# ---- Ray, and the command line ----
+
+
+class RayActors:
+    """Each actor in a process of its own, anywhere on the cluster. One that dies is replaced."""
+
+    def __init__(self, cluster: Cluster, script: ModuleType, run: Run[Any]) -> None:
+        self.cluster, self.ray, self.run = cluster, cluster.ray, run
+        # The code travels with the actor, so no host can have an older copy of the script.
+        self.ray.cloudpickle.register_pickle_by_value(script)
+        self.script = script
+        self.handles: dict[int, Any] = {}
+        self.requests: list[tuple[Any, int, list[Any]]] = []  # weights, step and each actor's call
+
+    def request(self, weights: Weights, step: int) -> None:
+        shared = self.ray.put(weights)  # which crosses the wire once for each host
+        calls = [self.call(index, shared, step) for index in range(self.run.args.num_actors)]
+        self.requests.append((shared, step, calls))
+
+    def call(self, index: int, weights: Any, step: int) -> Any:
+        if index not in self.handles:
+            remote = self.ray.remote(num_cpus=1)(Actor)
+            parts = self.script, self.run.args, self.run.envs.spec
+            self.handles[index] = remote.remote(*parts, index, step)
+        return self.handles[index].play.remote(weights, step)
+
+    def gather(self) -> list[list[Move]]:
+        """The oldest round, in the actors' order. It is empty if the run must stop first."""
+        played = []
+        for index in range(self.run.args.num_actors):
+            if not (moves := self.collect(index)):
+                return []
+            played.append(moves)
+        del self.requests[0]
+        return played
+
+    def collect(self, index: int) -> list[Move]:
+        _, first_step, calls = self.requests[0]
+        for _ in range(MOST_DEATHS):
+            began = time.monotonic()
+            while not self.cluster.has_answered([calls[index]]):
+                if self.run.stopping():
+                    return []
+                if time.monotonic() > began + 120:
+                    self.run.warn(f"still waiting for actor {index}: has the cluster a free core?")
+            try:
+                moves, doubts = self.ray.get(calls[index])
+            except self.ray.exceptions.RayTaskError as error:
+                raise error.cause from error  # the env's own
+            except self.ray.exceptions.RayError as error:
+                self.cluster.check()
+                if getattr(error, "actor_init_failed", False):
+                    raise RunError(f"an actor can't start on its host: {why(error)}") from error
+                self.run.warn(f"actor {index} was lost at step {first_step:,}, and is replaced")
+                self.ray.kill(self.handles.pop(index))
+                for weights, step, its_calls in self.requests:
+                    its_calls[index] = self.call(index, weights, step)
+            else:
+                for key, doubt in doubts.items():
+                    self.run.meter.warn(doubt, key)
+                return moves
+        raise RunError(f"actor {index} died {MOST_DEATHS} times in one round: does the env crash?")
+
+    def close(self) -> None:
+        for handle in self.handles.values():
+            self.ray.kill(handle)
+
+
+def with_actors(script: Any) -> tuple[Any, dict[str, Any]]:
+    """The script's `Args` and `PRESETS`, with the actors' flags."""
+
+    def check(args: Any) -> None:
+        script.Args.check(args)
+        if args.env_workers or process_count() > 1:
+            raise UserError("actors take the place of --env-workers and torchrun: use --num-actors")
+        if args.num_actors > args.num_envs:
+            raise UserError(
+                f"{args.num_actors} actors can't share {args.num_envs} env(s): lower --num-actors "
+                "or, in a new run, raise --num-envs"
+            )
+
+    body = {"check": check, "__module__": script.__name__}  # so that the run names the script
+    presets = {name: flags | {"end_e": FIRST_EPSILON} for name, flags in script.PRESETS.items()}
+    return dataclasses.dataclass(type("Flags", (ActorArgs, script.Args), body)), presets
+
+
+def main(argv: list[str]) -> None:
+    name, *flags = argv or ["--help"]
+    if name in ("-h", "--help"):
+        print(__doc__)
+        return
+    script = import_script(name)
+    known = getattr(getattr(script, "Args", None), "__dataclass_fields__", {}).keys()
+    whole = known >= RunArgs.__dataclass_fields__.keys()
+    if not whole or not all(hasattr(script, part) for part in (*BORROWED, "report", "Replay")):
+        raise UserError(
+            f"actors can't train {name}: use dqn, c51, qr_dqn, iqn, fqf, mdqn or a copy"
+        )
+    args_class, presets = with_actors(script)
+
+    def train(args: Any) -> None:
+        address, args.address = args.address, None  # never saved, nor taken from a folder
+        words = sys.argv[0].split() if sys.argv[0] == "plainrl actors" else ["python", sys.argv[0]]
+        args_class.launcher = (*words, name, *(["--address", address] if address else []))
+        # The run saves before Ray is left, which can take long if the cluster is lost.
+        with ExitStack() as stack, Run(args, presets, actions="discrete", plays=False) as run:
+            cluster = stack.enter_context(Cluster(address, cores=run.args.num_actors))
+            learn(script, run, RayActors(cluster, script, run))
+
+    sys.argv[1:] = flags
+    script.main(train, args_class, presets)
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main(sys.argv[1:])

@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -184,7 +183,7 @@ def test_a_mistake_is_refused_before_ray_starts_and_leaves_no_folder(
     words, message, capsys, monkeypatch
 ):
     monkeypatch.setattr("sys.argv", ["actors.py"])
-    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr("multiprocessing.get_context", lambda _: pytest.fail("it went on to Ray"))
     with pytest.raises((UserError, SystemExit)) as refusal:
         actors.main(words.split())
     assert message in f"{refusal.value}{capsys.readouterr().err}" and not list(Path().iterdir())

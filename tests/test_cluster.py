@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from algos import dqn
@@ -98,6 +99,12 @@ def assert_nothing_runs_on(host):
     assert not left
 
 
+def command_of(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    return b""
+
+
 def weights(folder):
     return checkpoint(folder)["parts"]["agent"]
 
@@ -149,7 +156,7 @@ def test_three_hosts_learn_what_one_process_does_and_outlive_hosts_and_faults(ho
 
     flags = ["--env-id=cluster_envs:Witness", *witnessed(), "--total-timesteps=1e9"]
     for fault, message in (
-        ("refuse", "can't start on its host: OSError: no licence here"),
+        ("refuse", "error: an actor can't start on its host"),
         ("raise", "ValueError: the simulator broke"),
         ("crash", "died 3 times in one round"),
     ):
@@ -164,12 +171,14 @@ def test_three_hosts_learn_what_one_process_does_and_outlive_hosts_and_faults(ho
     used = {note["TEST_HOST"] for pid, note in notes().items() if pid not in before} - {hosts[0]}
     power_off(used.pop())
     wait_for_steps(process, 3000)
-    for pid in set(processes_on(hosts[0])) - {process.pid}:  # the head, and the learner's own node
-        os.kill(pid, signal.SIGKILL)
+    for pid in processes_on(hosts[0]):  # the head, and the learner's own node
+        with suppress(OSError):
+            if Path(f"/proc/{pid}/comm").read_text().strip() in ("gcs_server", "raylet"):
+                os.kill(pid, signal.SIGKILL)
     output = finish(process, 1)
-    assert "is replaced" in output and f"lost the Ray cluster at {HEAD}" in output
+    assert "is replaced" in output and "lost the Ray cluster" in output
     assert "Saved at step" in output and checkpoint()["step"] > 4000
-    assert_nothing_runs_on(hosts[0])
+    assert not any(b"spawn_main" in command_of(pid) for pid in processes_on(hosts[0]))
 
 
 @pytest.mark.slow

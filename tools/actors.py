@@ -15,9 +15,8 @@ import dataclasses
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
@@ -25,12 +24,13 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 from common.distributed import process_count
 from common.envs import Step, env_seeds
 from common.errors import RunError, UserError, plain_errors
-from common.flags import Count, RunArgs, flag_values
+from common.flags import Count, RunArgs, build_args, flag_values
 from common.randomness import ACTING, TRAINING, own_randomness
 from common.run import Run, open_envs
 from common.spaces import Reading, Spec
 from tools.cluster.connection import Cluster, why
-from tools.scripts import import_script
+from tools.cluster.driver import Driver
+from tools.scripts import import_ours, import_script
 
 import numpy as np
 import torch
@@ -77,13 +77,14 @@ class Actor:
     def __init__(self, script: Any, args: Any, spec: Spec, index: int, step: int) -> None:
         epsilon = final_epsilon(index, args.num_actors, args.end_e)
         self.args = dataclasses.replace(args, end_e=epsilon, precision="float32")
-        self.script, self.index, self.agent = script, index, script.Agent(spec, self.args)
+        self.script, self.index = script, index
         seeds = env_seeds((args.seed, TRAINING, 0, step), args.num_envs)
         seeds = np.array_split(seeds, args.num_actors)[index].tolist()
         self.envs = open_envs(flag_values(args), len(seeds), reading=Reading.of(spec), threads=1)
         if self.envs.spec != spec:
             raise UserError(f"{args.env_id} has other spaces on an actor's host: install the same")
         with own_randomness(torch.device("cpu"), args.seed, TRAINING, index, step):
+            self.agent = script.Agent(spec, self.args)
             self.obs, self.starts = self.envs.reset_each(seeds), np.ones(len(seeds), bool)
 
     def play(self, weights: Weights, step: int) -> tuple[list[Move], dict[str, str]]:
@@ -204,68 +205,71 @@ def learn(script: Any, run: Run[Any], actors: Any) -> dict[str, Any]:
 
 
 class RayActors:
-    """Each actor in a process of its own, anywhere on the cluster. One that dies is replaced."""
+    """The learner's end of a pipe to `conduct`."""
 
-    def __init__(self, cluster: Cluster, script: ModuleType, run: Run[Any]) -> None:
-        self.cluster, self.ray, self.run = cluster, cluster.ray, run
-        # The code travels with the actor, so no host can have an older copy of the script.
-        self.ray.cloudpickle.register_pickle_by_value(script)
-        self.script = script
-        self.handles: dict[int, Any] = {}
-        self.requests: list[tuple[Any, int, list[Any]]] = []  # weights, step and each actor's call
+    def __init__(self, address: str | None, name: str, run: Run[Any]) -> None:
+        self.run, facts = run, (name, flag_values(run.args), run.envs.spec)
+        self.driver = Driver(address, run.args.num_actors, conduct, *facts)
+        self.close = self.driver.close
 
     def request(self, weights: Weights, step: int) -> None:
-        shared = self.ray.put(weights)  # which crosses the wire once for each host
-        calls = [self.call(index, shared, step) for index in range(self.run.args.num_actors)]
-        self.requests.append((shared, step, calls))
+        self.driver.send((weights, step))
 
-    def call(self, index: int, weights: Any, step: int) -> Any:
-        if index not in self.handles:
-            remote = self.ray.remote(num_cpus=1)(Actor)
-            parts = self.script, self.run.args, self.run.envs.spec
-            self.handles[index] = remote.remote(*parts, index, step)
-        return self.handles[index].play.remote(weights, step)
+    def gather(self) -> list[list[Move]] | None:
+        """The oldest round that was asked for, or None if the run must stop first."""
+        while isinstance(message := self.driver.receive(self.run.stopping), dict):
+            for key, warning in message.items():
+                self.run.meter.warn(warning, key)
+        return message
 
-    def gather(self) -> list[list[Move]]:
-        """The oldest round, in the actors' order. It is empty if the run must stop first."""
-        played = []
-        for index in range(self.run.args.num_actors):
-            if not (moves := self.collect(index)):
-                return []
-            played.append(moves)
-        del self.requests[0]
-        return played
 
-    def collect(self, index: int) -> list[Move]:
-        _, first_step, calls = self.requests[0]
+def conduct(cluster: Cluster, pipe: Any, name: str, flags: dict[str, Any], spec: Spec) -> None:
+    """Keep an actor for each share of the envs. Pass requests to them, and their rounds back."""
+    ray, script = cluster.ray, import_script(name)
+    ray.cloudpickle.register_pickle_by_value(script)  # so that no host can play an older copy
+    args, remote = build_args(with_actors(script)[0], flags, set()), ray.remote(num_cpus=1)(Actor)
+    actors: dict[int, Any] = {}
+    requests: list[tuple[Any, int, list[Any]]] = []  # the weights, the step and each actor's call
+
+    def call(index: int, weights: Any, step: int) -> Any:
+        if index not in actors:
+            actors[index] = remote.remote(script, args, spec, index, step)
+        return actors[index].play.remote(weights, step)
+
+    def collect(index: int) -> list[Move]:
+        _, first_step, calls = requests[0]
         for _ in range(MOST_DEATHS):
             began = time.monotonic()
-            while not self.cluster.has_answered([calls[index]]):
-                if self.run.stopping():
-                    return []
-                if time.monotonic() > began + 120:
-                    self.run.warn(f"still waiting for actor {index}: has the cluster a free core?")
+            while not cluster.has_answered([calls[index]]):
+                late = time.monotonic() > began + 120  # sending also shows if the learner has gone
+                pipe.send(
+                    {"late": "an actor is late: has the cluster a free core?"} if late else {}
+                )
             try:
-                moves, doubts = self.ray.get(calls[index])
-            except self.ray.exceptions.RayTaskError as error:
-                raise error.cause from error  # the env's own
-            except self.ray.exceptions.RayError as error:
-                self.cluster.check()
+                moves, doubts = ray.get(calls[index])
+            except ray.exceptions.RayTaskError as error:  # the env's own, with its traceback
+                plain = isinstance(error.cause, RunError)
+                raise error.cause if plain else RuntimeError(error.traceback_str) from None
+            except ray.exceptions.RayError as error:
+                cluster.check()
                 if getattr(error, "actor_init_failed", False):
-                    raise RunError(f"an actor can't start on its host: {why(error)}") from error
-                self.run.warn(f"actor {index} was lost at step {first_step:,}, and is replaced")
-                self.ray.kill(self.handles.pop(index))
-                for weights, step, its_calls in self.requests:
-                    its_calls[index] = self.call(index, weights, step)
+                    raise RunError(f"an actor can't start on its host: {why(error)}") from None
+                pipe.send({"": f"actor {index} was lost at step {first_step:,}, and is replaced"})
+                ray.kill(actors.pop(index))
+                for weights, step, its_calls in requests:
+                    its_calls[index] = call(index, weights, step)
             else:
-                for key, doubt in doubts.items():
-                    self.run.meter.warn(doubt, key)
+                pipe.send(doubts)
                 return moves
         raise RunError(f"actor {index} died {MOST_DEATHS} times in one round: does the env crash?")
 
-    def close(self) -> None:
-        for handle in self.handles.values():
-            self.ray.kill(handle)
+    while True:
+        weights, step = pipe.recv()
+        weights = ray.put(weights)  # which crosses the wire once for each host
+        requests.append((weights, step, [call(i, weights, step) for i in range(args.num_actors)]))
+        if len(requests) == 2:
+            pipe.send([collect(index) for index in range(args.num_actors)])  # always in this order
+            del requests[0]
 
 
 def with_actors(script: Any) -> tuple[Any, dict[str, Any]]:
@@ -306,8 +310,7 @@ def main(argv: list[str]) -> None:
         args_class.launcher = (*words, name, *(["--address", address] if address else []))
         # The run saves before Ray is left, which can take long if the cluster is lost.
         with ExitStack() as stack, Run(args, presets, actions="discrete", plays=False) as run:
-            cluster = stack.enter_context(Cluster(address, cores=run.args.num_actors))
-            learn(script, run, RayActors(cluster, script, run))
+            learn(script, run, stack.enter_context(closing(RayActors(address, name, run))))
 
     sys.argv[1:] = flags
     script.main(train, args_class, presets)
@@ -315,4 +318,4 @@ def main(argv: list[str]) -> None:
 
 if __name__ == "__main__":
     with plain_errors():
-        main(sys.argv[1:])
+        import_ours("tools.actors").main(sys.argv[1:])  # by a name that Ray's hosts can import too

@@ -17,11 +17,6 @@ from urllib.parse import urlsplit
 from common.errors import RunError, UserError, first_line, missing_extra
 
 _PATIENCE = 20  # seconds for the cluster's head to answer
-_SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Or Ray would end this process, unsaved, a minute after it lost the head.
-    "RAY_gcs_rpc_server_reconnect_timeout_s": str(10**6),
-}
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  # loopback, a token
 _HOMES = ("HOME", "USERPROFILE")
 
@@ -30,30 +25,29 @@ class Cluster:
     """Use it in a `with` block. Without an `address`, it is a new Ray with room for `cores`."""
 
     def __init__(self, address: str | None, cores: int = 1) -> None:
-        if address is not None and (problem := _unreachable(address)):
-            raise UserError(f"no Ray answers at --address {address} ({problem})")
+        check_address(address)
         variables = _search_path()  # for Ray's workers
         options: dict[str, Any] = {"address": address, "runtime_env": {"env_vars": variables}}
-        with ExitStack() as stack, ExitStack() as while_starting:
-            stack.enter_context(patch.dict(os.environ, _SETTINGS))
+        with ExitStack() as stack:
+            stack.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
             if address is None:
                 options |= {"address": "local", "num_cpus": cores, "num_gpus": 0}
                 variables |= {name: os.environ[name] for name in _HOMES if name in os.environ}
                 os.environ |= _PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
                 home = stack.enter_context(tempfile.TemporaryDirectory())
-                while_starting.enter_context(_asking_no_cloud(home))
+                stack.enter_context(_asking_no_cloud(home))
             try:
                 import ray
             except ImportError as error:
                 raise missing_extra("this command", "ray", "ray") from error
             self.ray: Any = ray
             stack.callback(ray.shutdown)
-            # Ray takes over SIGTERM.
-            while_starting.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            on_sigterm = signal.getsignal(signal.SIGTERM)  # which Ray takes over
             try:
                 self.ray.init(**options, include_dashboard=False, logging_level=logging.ERROR)
             except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
                 raise UserError(f"can't start or join Ray: {first_line(error)}") from error
+            signal.signal(signal.SIGTERM, on_sigterm)
             self.address = address or ray.get_runtime_context().gcs_address
             self._cleanup = stack.pop_all()
 
@@ -73,6 +67,11 @@ class Cluster:
     def check(self) -> None:
         if problem := _unreachable(self.address):
             raise RunError(f"lost the Ray cluster at {self.address} ({problem})")
+
+
+def check_address(address: str | None) -> None:
+    if address is not None and (problem := _unreachable(address)):
+        raise UserError(f"no Ray answers at --address {address} ({problem})")
 
 
 def why(error: Exception) -> str:

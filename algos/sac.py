@@ -10,8 +10,8 @@ Paper: Haarnoja et al. 2018, "Soft actor-critic algorithms and applications".
     python algos/sac.py --env-id Hopper-v5
 
 The defaults are tuned to learn in minutes: smaller networks, many envs, fewer updates, n-step
-returns (with only the last step's entropy) and falling rates. --preset paper has the published
-settings. Every preset has standardised inputs and LayerNorm.
+returns (with only the last step's entropy), drifting noise and falling rates. --preset paper has
+the published settings. Every preset has standardised inputs and LayerNorm.
 
 Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
 Differs from td3.py in: Args.check, Agent.policy, compute_targets, actor_loss, update, explore,
@@ -59,6 +59,8 @@ class Args(RunArgs):
     per_alpha: Share = 0.5  # α: 0 draws evenly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
     n_step: Count = PRESET  # rewards to sum before bootstrapping
+    # Exploration
+    noise: Literal["gaussian", "ou"] = PRESET  # independent each step, or Ornstein-Uhlenbeck
     # Replay
     buffer_size: Count = PRESET  # steps that each process's replay holds
     buffer_device: Literal["auto", "cpu"] = "auto"  # auto keeps the replay on --device
@@ -96,11 +98,12 @@ class Agent(nn.Module):
         """The middle of π(·|s), [batch, actions]."""
         return self.actor(obs)[:, : self.num_actions].tanh()
 
-    def draw(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+    def draw(self, obs: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Actions from π(·|s), through which gradients pass, and their log π, [batch]."""
         means, spreads = self.actor(obs).chunk(2, dim=1)
         log_stds = 3.5 * spreads.tanh() - 1.5  # from -5 to 2
-        return squashed_gaussian(means, log_stds, torch.randn_like(means))
+        noise = torch.randn_like(means) if noise is None else noise
+        return squashed_gaussian(means, log_stds, noise)
 
     def values(self, obs: Tensor, actions: Tensor) -> Tensor:
         """Q₁(s, a) and Q₂(s, a), [batch, 2]."""
@@ -185,11 +188,17 @@ def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
         old.lerp_(new, tau)
 
 
+def drift(noise: Tensor, args: Args) -> Tensor:
+    """The noise for the next draws from π. It stays N(0, 1), however much of the last it keeps."""
+    kept = 0.85 if args.noise == "ou" else 0.0
+    return kept * noise + math.sqrt(1 - kept**2) * torch.randn_like(noise)
+
+
 @torch.no_grad()
-def explore(agent: Agent, obs: Tensor, step: int, args: Args) -> Tensor:
+def explore(agent: Agent, obs: Tensor, noise: Tensor, step: int, args: Args) -> Tensor:
     if step < args.learning_starts:
-        return torch.rand(len(obs), agent.num_actions, device=obs.device) * 2 - 1
-    return agent.draw(obs)[0]
+        return torch.rand_like(noise) * 2 - 1
+    return agent.draw(obs, noise)[0]
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -201,6 +210,7 @@ def train(args: Args) -> dict[str, Any]:
         optimizers = make_optimizers(agent, args)
         replay = Replay.from_flags(envs, args)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
+        noise = torch.zeros(args.num_envs, agent.num_actions, device=run.device)
         updates = itertools.count(1)
 
         @run.compile_update  # with --compile, all of this becomes one graph for each `full`
@@ -211,7 +221,8 @@ def train(args: Args) -> dict[str, Any]:
             return metrics
 
         while run.running():
-            actions = explore(agent, obs, run.step, args)
+            noise = drift(noise, args)
+            actions = explore(agent, obs, noise, run.step, args)
             envs.send(agent.to_env(actions))
 
             if run.step < args.learning_starts or not replay.ready:
@@ -347,6 +358,7 @@ PRESETS = preset_table(
     gamma=                    (0.995,        0.99,         0.99),
     tau=                      (0.03,         0.02,         5e-3),
     n_step=                   (5,            3,            1),
+    noise=                    ("ou",         "ou",         "gaussian"),
     buffer_size=              (500_000,      50_000,       1_000_000),
     batch_size=               (128,          64,           256),
     learning_starts=          (5000,         5000,         10_000),

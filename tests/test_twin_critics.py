@@ -127,3 +127,15 @@ def test_alpha_holds_the_entropy_at_minus_one_for_each_number(script, entropy, s
 def test_there_is_no_target_actor(script):
     train(script)
     assert not [name for name in checkpoint()["parts"]["target"] if name.startswith("actor")]
+
+
+@scripts("sac")
+@pytest.mark.parametrize(("kind", "kept"), [("ou", 0.85), ("gaussian", 0.0)])
+def test_drifting_noise_leaves_each_action_a_draw_from_the_policy(script, kind, kept):
+    agent, args = make_agent(script, BOX_VECTORS, noise=kind, learning_starts=0)
+    obs, before = torch.zeros(20_000, 6), torch.randn(20_000, 2)
+    noise = script.drift(before, args)
+    close((noise * before).mean(0), [kept] * 2, "the wrong share of the last noise is kept", 0.03)
+    actions = script.explore(agent, obs, noise, 1, args)
+    close(actions.std(0), agent.draw(obs)[0].std(0), "the drift widens the policy", 0.006)
+    assert torch.equal(actions, script.explore(agent, obs, noise, 1, args))

@@ -188,10 +188,9 @@ def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
         old.lerp_(new, tau)
 
 
-def drift(noise: Tensor, args: Args) -> Tensor:
-    """The noise for the next draws from π. It stays N(0, 1), however much of the last it keeps."""
-    kept = 0.85 if args.noise == "ou" else 0.0
-    return kept * noise + math.sqrt(1 - kept**2) * torch.randn_like(noise)
+def next_noise(noise: Tensor, args: Args) -> Tensor:
+    """Noise with σ = 1, [envs, actions]. Ornstein-Uhlenbeck's keeps 1 - θ of the last, θ = 0.15."""
+    return (0.85 if args.noise == "ou" else 0.0) * noise + torch.randn_like(noise)
 
 
 @torch.no_grad()
@@ -221,7 +220,7 @@ def train(args: Args) -> dict[str, Any]:
             return metrics
 
         while run.running():
-            noise = drift(noise, args)
+            noise = next_noise(noise, args)
             actions = explore(agent, obs, noise, run.step, args)
             envs.send(agent.to_env(actions))
 
@@ -238,6 +237,7 @@ def train(args: Args) -> dict[str, Any]:
             replay.add(obs, actions, step)
             run.record(step)
             obs = step.obs
+            noise[step.done.nonzero()[0]] = 0  # a new episode inherits no drift
 
         return run.finish()
 

@@ -223,7 +223,7 @@ def test_noise_scales_with_each_range_and_decays(script):
     close(actions.std(0), [0.5, 0.2], "the noise ignores the bounds, or envs share it", 0.02)
 
 
-@scripts("ddpg", "td3")
+@scripts("ddpg", "td3", "sac")
 def test_ou_noise_persists_within_an_episode_only(script, monkeypatch):
     drifted = script.next_noise(
         torch.full((8000, 2), 10.0), make_args(script, BOX_VECTORS, noise="ou")

@@ -30,6 +30,7 @@ def shorten(validate):
         if not args.resume:
             short = {k: x for k, x in brief(args.algo).items() if k not in ("env_id", "demos")}
             vars(args).update(short, total_timesteps=96, num_envs=2, eval_episodes=1)
+            args.compile = False
             vars(args).update({"num_minibatches": 2} if "num_minibatches" in vars(args) else {})
             args.eval_every = min(args.eval_every, 32) if args.on_evaluation else args.eval_every
             if atari_protocol(args.env_id, {}):

@@ -130,12 +130,8 @@ def test_there_is_no_target_actor(script):
 
 
 @scripts("sac")
-@pytest.mark.parametrize(("kind", "kept"), [("ou", 0.85), ("gaussian", 0.0)])
-def test_drifting_noise_leaves_each_action_a_draw_from_the_policy(script, kind, kept):
-    agent, args = make_agent(script, BOX_VECTORS, noise=kind, learning_starts=0)
-    obs, before = torch.zeros(20_000, 6), torch.randn(20_000, 2)
-    noise = script.drift(before, args)
-    close((noise * before).mean(0), [kept] * 2, "the wrong share of the last noise is kept", 0.03)
-    actions = script.explore(agent, obs, noise, 1, args)
-    close(actions.std(0), agent.draw(obs)[0].std(0), "the drift widens the policy", 0.006)
-    assert torch.equal(actions, script.explore(agent, obs, noise, 1, args))
+def test_acting_scales_the_given_noise_by_the_policys_own_spread(script):
+    agent, args = make_agent(script, BOX_VECTORS, learning_starts=0)
+    agent.actor.forward = lambda obs: tensor([[0.5, 0, 0, 99]])  # log σ is -1.5 and 2
+    actions = script.explore(agent, torch.zeros(1, 6), tensor([[2.0, -0.1]]), 1, args)
+    close(actions.atanh(), [[0.94626, -0.73891]], "acting draws noise of its own", 1e-4)

@@ -183,7 +183,7 @@ def test_a_mistake_is_refused_before_ray_starts_and_leaves_no_folder(
     words, message, capsys, monkeypatch
 ):
     monkeypatch.setattr("sys.argv", ["actors.py"])
-    monkeypatch.setattr("multiprocessing.get_context", lambda _: pytest.fail("it went on to Ray"))
+    monkeypatch.setattr("tools.cluster.driver.multiprocessing", None)  # so that no Ray can start
     with pytest.raises((UserError, SystemExit)) as refusal:
         actors.main(words.split())
     assert message in f"{refusal.value}{capsys.readouterr().err}" and not list(Path().iterdir())

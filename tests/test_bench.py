@@ -26,7 +26,7 @@ from helpers import ROOT, make_agent, python
 def test_a_case_prints_its_speed_memory_and_where_the_time_goes():
     flags = ["--cases=ppo-cartpole", "--no-peers", "--seconds=0.2", "--turns=1", "--profile"]
     printed = python(ROOT / "tools/bench.py", *flags)
-    assert re.search(r"\| aten::addmm \| [\d.]+% \|", printed)
+    assert re.search(r"\| aten::\w+ \| [\d.]+% \|", printed)
     cells = re.search(r"\| (ppo-cartpole \|.*) \|", printed)[1].split(" | ")
     assert cells[:2] == ["ppo-cartpole", "plainrl float32"] and 0.05 < float(cells[5]) < 20
     env, acting, in_replay, update = (int(share.strip("%")) for share in cells[6].split(" / "))

@@ -23,6 +23,7 @@ import torch
 from helpers import ROOT, make_agent, python
 
 
+@pytest.mark.slow
 def test_a_case_prints_its_speed_memory_and_where_the_time_goes():
     flags = ["--cases=ppo-cartpole", "--no-peers", "--seconds=0.2", "--turns=1", "--profile"]
     printed = python(ROOT / "tools/bench.py", *flags)
@@ -43,6 +44,7 @@ def test_a_row_gives_the_median_and_its_ratio_to_the_faster_peer(capsys):
     assert "| case | plainrl | 1 | 90 (60 to 300) | 2.00 |" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_long_case_keeps_its_run_and_sets_it_beside_the_peers_million_steps(monkeypatch, capsys):
     command = {"env_id": "CartPole-v1", "total_timesteps": 640, "eval_every": 320}
     monkeypatch.setattr(sides, "COMMAND", command)

@@ -88,9 +88,13 @@ def run_command(line):
         assert first in NOT_OURS, line
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCKS[page]], ids=lambda page: page.name
-)
+def pages_with_code():
+    for page in filter(BLOCKS.get, PAGES):
+        long = page.stem in ("changing", "tools", "own-simulator")
+        yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * long)
+
+
+@pytest.mark.parametrize("page", list(pages_with_code()))
 def test_a_pages_commands_and_programs_run(page, monkeypatch):
     monkeypatch.setattr(_setup, "validate_args", shorten(_setup.validate_args))
     monkeypatch.setattr(sweep, "run_jobs", run_two_jobs)

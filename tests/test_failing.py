@@ -181,6 +181,7 @@ def test_a_signal_that_arrives_while_the_processes_confer_is_not_lost(monkeypatc
     assert checkpoint()["step"] == 4
 
 
+@pytest.mark.slow
 def test_kill_9_in_the_middle_of_a_save_leaves_the_last_checkpoint_whole():
     train(dqn)
     Path("die.py").write_text(f"""

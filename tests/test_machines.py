@@ -190,6 +190,7 @@ def test_tf32_holds_on_cuda_for_the_run_alone(tf32):
     assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.benchmark
 
 
+@pytest.mark.slow
 def test_make_refuses_a_python_that_is_too_old_and_replaces_the_venv_that_one_left():
     def make(python):
         command = ["make", "-f", ROOT / "Makefile", f"PYTHON={python}", ".venv/installed"]

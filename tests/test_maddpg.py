@@ -88,6 +88,7 @@ def test_each_agent_follows_its_own_reward(script):
     close(actions, [[0.5, -0.5], [-0.5, -0.5]], "the team's mean reward is learned", 0.2)
 
 
+@pytest.mark.slow
 def test_a_team_with_workers_and_time_resumes_plays_films_and_exports():
     pytest.importorskip("mpe2")
     flags = {"env_kwargs": {"continuous_actions": True}, "time_feature": True, "env_workers": 2}

@@ -203,6 +203,7 @@ def test_a_saved_agent_keeps_its_reading():
     assert checkpoint()["spec"]["obs_shape"] == (8, 13, 8) and play.play(play.Options(Path("run")))
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_is_cut_says_so_and_the_flag_moves_the_cut(capsys):
     assert train_on(dqn, "Long", eval_episodes=1)["eval_return"] == 10_000
     [warning] = warnings_in(capsys)
@@ -226,6 +227,7 @@ def test_an_envs_own_common_is_explained(use):
         train(dqn, env_id="has_common:Plain")
 
 
+@pytest.mark.slow
 def test_an_envs_own_common_works_with_a_fork():
     Path("common.py").write_text("GAIN = 2")
     Path("has_common.py").write_text("from common import GAIN\nfrom odd_envs import Plain")

@@ -289,6 +289,7 @@ def test_workers_step_at_the_same_time_and_beside_the_caller():
         assert envs.recv().reward.tolist() == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_workers_work_under_spawn():
     Path("program.py").write_text(f"""
 import multiprocessing, sys
@@ -318,6 +319,7 @@ def test_a_worker_that_fails_saves_the_run_and_says_how(how, error, cause):
     assert checkpoint()["step"] == 76 and not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_worker_outlives_a_run_that_is_killed_though_its_env_is_stuck():
     flags = ["--env-id=odd_envs:Slow", '--env-kwargs={"seconds": 1000}', "--env-workers=2"]

@@ -323,6 +323,7 @@ def test_without_track_nothing_touches_the_network(monkeypatch):
     assert wandb.init.called
 
 
+@pytest.mark.slow
 def test_track_sends_the_metrics_to_wandb():
     python(ROOT / "algos/dqn.py", "--track", "--run-dir=run", *words(brief("dqn")))
     record = next(Path("run/wandb").glob("offline-run-*/*.wandb")).read_bytes()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tools import sweep
 
+import pytest
 from helpers import ROOT, brief, checkpoint, finish, is_learning, python, start, wait_for, words
 
 
@@ -33,6 +34,7 @@ def test_an_edited_script_does_not_inherit_the_old_ones_runs():
     assert len(folders) == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_is_stopped_resumed_and_not_held_up_by_a_failure():
     flags = words(brief("dqn") | {"total_timesteps": 6000, "train_frequency": 32})
     command = [ROOT / "tools/sweep.py", "--algos", "dqn", "--seeds", "1", "--jobs", "1", "--out=s"]

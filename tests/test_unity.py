@@ -171,6 +171,7 @@ def unity_outputs(path, **inputs):
     return outputs
 
 
+@pytest.mark.slow
 def test_a_scenes_run_is_recorded_imitated_and_exported_under_unitys_names():
     flags = {"env_id": build("Eyes"), "num_envs": 2, "action_mask": True, "total_timesteps": 64}
     train(ppo, **flags)

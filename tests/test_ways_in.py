@@ -28,6 +28,7 @@ def test_a_script_runs_by_its_path_from_another_folder():
     assert "fqf on CartPole-v1" in output and checkpoint()["step"] == 256
 
 
+@pytest.mark.slow
 def test_a_copy_runs_with_common_beside_it_and_finds_an_env_in_the_working_folder():
     shutil.copytree(ROOT / "common", "mine/common")
     shutil.copy(ROOT / "algos/fqf.py", "mine/my_fqf.py")
@@ -45,6 +46,7 @@ def test_a_plain_copy_that_cannot_find_common_says_what_to_do():
     assert "common/ beside" in line and "tools/fork.py" in line
 
 
+@pytest.mark.slow
 def test_a_fork_is_as_short_as_its_script_and_runs_beside_a_common_of_the_users():
     fork.main(["dqn", "a folder/mine.py"])
     text, original = Path("a folder/mine.py").read_text(), (ROOT / "algos/dqn.py").read_text()
@@ -61,6 +63,7 @@ def test_a_fork_is_as_short_as_its_script_and_runs_beside_a_common_of_the_users(
     assert "plainrl's checkout" not in export("a folder/mine.py")
 
 
+@pytest.mark.slow
 def test_a_file_dropped_into_algos_is_found_with_no_other_edit():
     source = repository()
     shutil.copytree(ROOT / "tests", source / "tests", ignore=shutil.ignore_patterns("*-*"))
@@ -105,6 +108,7 @@ def repository():
     return source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git", "editable"])
 def test_an_install_gives_the_command_and_one_package(way):
     source, offline = repository(), ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -186,6 +190,7 @@ def test_a_copy_may_reuse_a_name_that_common_has():
     assert script.evaluate() == "mine" and train(script)["steps"] == 256
 
 
+@pytest.mark.slow
 def test_the_known_answers_catch_a_mistake_in_a_users_copy():
     text = fork.fork("qr_dqn", "mine.py")
     Path("mine.py").write_text(text.replace("huber).sum(1).mean(1)", "huber).mean(1).sum(1)"))

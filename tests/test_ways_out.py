@@ -68,6 +68,7 @@ def test_a_hang_up_saves_unless_the_run_was_started_to_ignore_it():
         signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves():
     ours, theirs = pty.openpty()
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
@@ -80,6 +81,7 @@ def test_a_closed_terminal_saves():
     assert checkpoint()["step"] >= 1000
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_reader_of_its_output():
     process = subprocess.Popen(COMMAND, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     process.stdout.close()
@@ -179,6 +181,7 @@ def test_running_out_of_memory_gets_a_plain_message_and_saves(monkeypatch):
         train(dqn)
 
 
+@pytest.mark.slow
 def test_sizes_past_the_limits_are_refused_under_a_memory_cap():
     Path("sizes.py").write_text(f"""
 import resource, sys

@@ -36,6 +36,12 @@ BOX |= {"action_low": (0.0, -1.0), "action_high": (10.0, 3.0)}
 BOX_VECTORS, BOX_PIXELS = Spec(obs_shape=(6,), **BOX), Spec(obs_shape=(4, 40, 44), **BOX)
 
 
+def mostly_slow(*algos):
+    """For a test of whole runs: `make test` takes three unlike scripts, and test-slow the rest."""
+    quick = ("dqn", "ppo", "sac")
+    return [pytest.param(algo, marks=[] if algo in quick else pytest.mark.slow) for algo in algos]
+
+
 def close(actual, expected, mistake, tolerance=1e-5):
     """Assert equal shapes and values. A failure names the likely mistake."""
     __tracebackhide__ = True

@@ -17,7 +17,17 @@ from tools.scripts import import_script
 import numpy as np
 import pytest
 import torch
-from helpers import RELEASE, VALUE, checkpoint, close, metric, same_weights, scripts, train
+from helpers import (
+    RELEASE,
+    VALUE,
+    checkpoint,
+    close,
+    metric,
+    mostly_slow,
+    same_weights,
+    scripts,
+    train,
+)
 from stand_in_actors import train_with_actors
 
 SHORT_PONG = {"env_id": "Pong", "env_kwargs": {"max_num_frames_per_episode": 120}}
@@ -121,7 +131,7 @@ def test_no_return_or_stack_runs_on_from_a_dead_actors_steps():
     assert ages.T.tolist() == [[7, 8, 9, 10]] * 2 + [[7, 8, 0, 1]] * 2
 
 
-@scripts(*VALUE)
+@scripts(*mostly_slow(*VALUE))
 def test_a_run_repeats_exactly_with_as_many_updates_as_the_script_makes(script):
     flags = {"per": True, "n_step": 3, "noisy": script.Args.algo == "c51"}
     for folder, seed in (("run", 1), ("again", 1), ("other", 2)):

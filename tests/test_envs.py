@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import POLICY, SEEING, VALUE, metric, needs_box, scripts, train
+from helpers import POLICY, SEEING, VALUE, metric, mostly_slow, needs_box, scripts, train
 
 
 def first_action(obs):
@@ -134,7 +134,7 @@ def test_channels_are_moved_not_reshaped():
     assert planes.nonzero().tolist() == [[0, 0, 1, 2]]
 
 
-@scripts(*SEEING)
+@scripts(*mostly_slow(*SEEING))
 @pytest.mark.parametrize("shape", [None, [7, 9, 3], [3, 40, 50]])
 def test_every_script_trains_on_dicts_and_images(script, shape):
     kwargs = {"kind": "image", "shape": shape} if shape else {"kind": "dict"}

@@ -20,6 +20,7 @@ from helpers import (
     checkpoint,
     finish,
     is_learning,
+    mostly_slow,
     needs_box,
     python,
     scripts,
@@ -211,7 +212,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(monkeypatch):
     assert checkpoint()["step"] == 256 and not list(Path("run").glob("*.partial"))
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 @pytest.mark.parametrize("poison", ["observation", "reward"])
 def test_a_nan_from_the_env_stops_the_run_and_says_so(script, poison):
     kwargs = {"poison": poison, "at": 20, "box": needs_box(script)}
@@ -221,7 +222,7 @@ def test_a_nan_from_the_env_stops_the_run_and_says_so(script, poison):
     assert all(weight.isfinite().all() for weight in script.load("run").parameters())
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_a_nan_in_the_loss_never_replaces_a_good_checkpoint(script, monkeypatch):
     train(script)
     before = Path("run/checkpoint.pt").read_bytes()

@@ -11,6 +11,7 @@ from helpers import (
     close,
     flags_of,
     make_agent,
+    mostly_slow,
     needs_box,
     quick_rates,
     scripts,
@@ -145,7 +146,7 @@ def test_the_critic_stays_curved_in_the_action_however_large_its_features(script
     assert abs(low + high - 2 * middle) > 1e-4, "Likely mistake: every hidden unit is always on"
 
 
-@scripts(*CONTINUOUS, *POLICY)
+@scripts(*mostly_slow(*CONTINUOUS, *POLICY))
 def test_the_policy_finds_the_best_action_in_asymmetric_bounds(script):
     flags = {"total_timesteps": 16_000, "num_envs": 16, "num_steps": 4}
     flags |= {**quick_rates(script, 2e-2), "eval_every": 0, "norm_obs": False}

@@ -26,6 +26,7 @@ from helpers import (
     close,
     make_agent,
     metric,
+    mostly_slow,
     needs_box,
     python,
     same_weights,
@@ -68,7 +69,7 @@ def test_what_observations_lose_is_said_once(script, kwargs, expected, capsys):
     assert [expected in line for line in warnings_in(capsys)] == ([True] if expected else [])
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_an_ordinary_run_has_no_warning(script, capsys):
     train(script, eval_every=128)
     assert not warnings_in(capsys)
@@ -109,7 +110,7 @@ def test_bounds_of_the_largest_float_count_as_none():
     close(ppo.load("run").to_env(torch.tensor([[-7.0, 7]])), [[-7, 7]], "they are stretched")
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_a_simulator_that_opens_once_trains_evaluates_resumes_and_plays(script):
     odd_envs.Once.made = 0
     result = train_on(script, "Once", num_envs=1, eval_every=48, total_timesteps=128)

@@ -30,6 +30,7 @@ from helpers import (
     finish,
     flags_of,
     metric,
+    mostly_slow,
     needs_box,
     onnx_actions,
     python,
@@ -64,7 +65,7 @@ def learn(script, name, steps, env_kwargs=None, **flags):
     return result["eval_return"]
 
 
-@scripts(*REWARDED)
+@scripts(*mostly_slow(*REWARDED))
 def test_a_wrapped_factory_is_learned_and_its_figures_are_logged(script):
     wrappers = ["own_envs:Bonus(amount=0.5)", "gymnasium.wrappers.ClipReward(-9, 2.25)"]
     score = learn(script, "make_match", 3200, wrappers=wrappers, log_info=["cue"], gamma=0.5)
@@ -159,7 +160,7 @@ def test_a_mask_that_is_missing_or_useless_is_refused(env_id, cause):
         train(ppo, env_id=env_id, action_mask=True)
 
 
-@scripts(*POLICY)
+@scripts(*mostly_slow(*POLICY))
 @pytest.mark.parametrize("binary", [False, True])
 def test_each_part_of_a_multiple_action_is_learned(script, binary):
     assert learn(script, "Dials", 4096, {"binary": binary}) == 1
@@ -186,7 +187,7 @@ def test_a_mask_is_obeyed_in_replayed_steps_too(script):
     assert learn(script, "Masked", 4096, {"branches": 1}, action_mask=True) == 1
 
 
-@scripts(*POLICY)
+@scripts(*mostly_slow(*POLICY))
 @pytest.mark.parametrize("branches", [1, 2])
 def test_a_mask_is_obeyed_and_the_best_allowed_action_is_learned(script, branches):
     assert learn(script, "Masked", 4096, {"branches": branches}, action_mask=True) == 1

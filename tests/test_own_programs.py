@@ -18,6 +18,7 @@ from helpers import (
     checkpoint,
     close,
     metric,
+    mostly_slow,
     needs_box,
     onnx_actions,
     random_obs,
@@ -32,7 +33,7 @@ def weights(folder):
     return checkpoint(folder)["parts"]["agent"]
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_training_scores_stop_a_run_once_there_are_a_hundred(script):
     env = {"env_id": "toy_envs:Counter-v0", "env_kwargs": {"box": needs_box(script)}}
     assert train(script, stop_at_train_return=2.0, total_timesteps=128, **env)["steps"] == 128
@@ -42,7 +43,7 @@ def test_training_scores_stop_a_run_once_there_are_a_hundred(script):
     assert result["stop_reason"] == "total_timesteps"
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_a_hook_sees_each_evaluation_and_can_stop_the_run(script):
     seen = []
 
@@ -61,7 +62,7 @@ def test_a_hook_sees_each_evaluation_and_can_stop_the_run(script):
     ]
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_a_runs_config_repeats_it_exactly(script, monkeypatch):
     first = train(script, seed=7, gamma=0.9, time_feature=True)
     config = json.loads(Path("run/config.json").read_text())
@@ -172,7 +173,7 @@ def test_a_file_of_flags_that_is_wrong_is_refused(name, text, cause):
     assert len(list(Path().iterdir())) == 1
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_init_from_starts_with_the_other_runs_weights_and_statistics(script):
     train(script, "first")
     frozen = {name: 0.0 for name in script.Args.__dataclass_fields__ if "learning_rate" in name}

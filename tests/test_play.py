@@ -13,11 +13,11 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, RELEASE, checkpoint, scripts, train
+from helpers import ALL, RELEASE, checkpoint, mostly_slow, scripts, train
 from PIL import Image
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_play_and_a_plain_gymnasium_loop_repeat_the_final_evaluation(script):
     result = train(script, eval_episodes=3)
     own_copy = None if script.__name__.startswith("algos.") else script.__file__

@@ -34,6 +34,7 @@ from helpers import (
     close,
     flags_of,
     metric,
+    mostly_slow,
     needs_box,
     python,
     same_weights,
@@ -87,6 +88,7 @@ def test_a_row_of_presets_with_a_cell_missing_is_named():
         preset_table(preset=("a", "b"), gamma=(1,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algo, preset, env_id",
     [(algo, preset, "Pong") for algo in VALUE for preset in ("paper", "large")]
@@ -129,7 +131,7 @@ def test_intervals_mean_the_same_for_any_env_count(script, envs, every, updates,
     assert (calls.count("update"), calls.count("sync")) == (updates, 12)
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_a_seed_fixes_the_run_and_evaluation_does_not_disturb_it(script):
     flags = flags_of(script, per=True, n_step=3, noisy=True)
     results = [
@@ -152,7 +154,7 @@ def test_an_atari_run_repeats_with_the_emulators_on_threads():
     assert metric("charts/frames", "a")[-1] == (192, 768)
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_a_runs_folder_holds_what_the_docs_say(script):
     result = train(script, eval_every=64, total_timesteps=832)
     assert result == json.loads(Path("run/result.json").read_text())
@@ -239,7 +241,7 @@ def test_a_time_limit_stops_the_run():
     assert checkpoint()["args"]["max_minutes"] is None  # the limit was that command's
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 def test_a_resume_restores_every_part_and_can_extend_the_run(script):
     train(script)
     before = checkpoint()

@@ -24,6 +24,7 @@ from helpers import (
     finish,
     flags_of,
     metric,
+    mostly_slow,
     needs_box,
     python,
     scripts,
@@ -41,7 +42,7 @@ def breaking(script, at, how="raise", evaluating=False, folder="run", **flags):
     return train(script, folder, env_id="odd_envs:Breaks", env_kwargs=kwargs, **flags)
 
 
-@scripts(*ALL)
+@scripts(*mostly_slow(*ALL))
 @pytest.mark.parametrize("at, evaluating, step", [(43, False, 168), (3, True, 128)])
 def test_an_exception_in_the_env_saves_and_gives_the_resume_command(script, at, evaluating, step):
     with pytest.raises(ZeroDivisionError, match=f"Saved at step {step}. To go on: .* --resume run"):

@@ -274,10 +274,10 @@ class Torso(nn.Module):
             width = 256 if spec.pixels else args.hidden_size
             self.layers.extend([nn.Linear(self.size, width), nn.LayerNorm(width), nn.ReLU()])
             self.size = width
-        if args.network == "small":
+        if spec.pixels:  # from torch's default weights, a high learning rate kills most units
             for layer in self.layers:
                 if isinstance(layer, nn.Conv2d | nn.Linear):
-                    nn.init.orthogonal_(layer.weight)
+                    nn.init.orthogonal_(layer.weight, 1 if args.network == "small" else 2**0.5)
                     nn.init.zeros_(layer.get_parameter("bias"))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -332,10 +332,10 @@ class Torso(nn.Module):
             width = 256 if spec.pixels else args.hidden_size
             self.layers.extend([nn.Linear(self.size, width), nn.LayerNorm(width), nn.ReLU()])
             self.size = width
-        if self.tuned:
+        if spec.pixels:  # from torch's default weights, a high learning rate kills most units
             for layer in self.layers:
                 if isinstance(layer, nn.Conv2d | nn.Linear):
-                    nn.init.orthogonal_(layer.weight)
+                    nn.init.orthogonal_(layer.weight, 1 if self.tuned else math.sqrt(2))
                     nn.init.zeros_(layer.get_parameter("bias"))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -405,7 +405,10 @@ class Stream(nn.Module):
         linear = NoisyLinear if args.noisy else nn.Linear
         self.hidden = linear(inputs, args.hidden_size)
         self.output = linear(args.hidden_size, outputs)
-        if args.network in ("small", "tiny"):  # no opinion at first, for the targets to echo
+        if args.network == "nature":
+            nn.init.orthogonal_(self.hidden.weight, math.sqrt(2))
+            nn.init.zeros_(self.hidden.bias)
+        if args.network != "mlp":  # no opinion at first, for the targets to echo
             nn.init.zeros_(self.output.weight)
             nn.init.zeros_(self.output.bias)
         self.low_precision = args.precision == "bfloat16"

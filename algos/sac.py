@@ -290,9 +290,10 @@ class Torso(nn.Module):
         if args.network == "small":
             self.layers.extend([nn.Linear(self.size, 256), nn.LayerNorm(256), nn.ReLU()])
             self.size = 256
+        if spec.pixels:  # from torch's default weights, a high learning rate kills most units
             for layer in self.layers:
                 if isinstance(layer, nn.Conv2d | nn.Linear):
-                    nn.init.orthogonal_(layer.weight)
+                    nn.init.orthogonal_(layer.weight, 1 if args.network == "small" else 2**0.5)
                     nn.init.zeros_(layer.get_parameter("bias"))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

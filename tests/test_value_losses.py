@@ -378,3 +378,20 @@ def test_only_the_small_network_on_stacked_frames_looks_for_motion(script, netwo
     spec = Spec(obs_shape=(4, 40, 44), num_actions=3, stack=stack)
     layers = script.Torso(spec, make_args(script, spec, network=network)).layers
     assert [i for i, layer in enumerate(layers) if type(layer) is script.MotionConv] == places
+
+
+@scripts(*VALUE, *CONTINUOUS)
+def test_a_new_nature_network_passes_on_what_differs_between_images(script):
+    """He et al. 2015: a gain of √2 undoes each ReLU. torch's default leaves 0.04."""
+    spec = Spec(obs_shape=(4, 40, 44), num_actions=3)
+    images = torch.randn(64, *spec.obs_shape)
+    features = script.Torso(spec, make_args(script, spec, network="nature")).layers(images)
+    assert 0.3 < features.std(0).mean() < 1
+
+
+@scripts(*VALUE)
+def test_a_new_nature_head_keeps_its_features_size_and_has_no_opinion(script):
+    stream = script.Stream(256, 3, make_args(script, PIXELS, network="nature", hidden_size=64))
+    features = torch.randn(256, 256)
+    assert stream.hidden(features).relu().square().mean().item() == pytest.approx(1, abs=0.1)
+    assert not stream(features).any()

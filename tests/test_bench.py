@@ -44,6 +44,14 @@ def test_a_row_gives_the_median_and_its_ratio_to_the_faster_peer(capsys):
     assert "| case | plainrl | 1 | 90 (60 to 300) | 2.00 |" in capsys.readouterr().out
 
 
+def test_one_spoiled_trial_does_not_decide_the_thread_count(monkeypatch):
+    rates = {1: iter([40, 100]), 2: iter([80, 80])}
+    monkeypatch.setattr(sides, "core_count", lambda: 2)
+    monkeypatch.setattr(sides.Bench, "turn", lambda _, side, n, length: Turn(next(rates[n]), 0, {}))
+    with ExitStack() as stack:
+        assert sides.Bench(bench.Options(), stack).best_threads([]) == 1
+
+
 @pytest.mark.slow
 def test_a_long_case_keeps_its_run_and_sets_it_beside_the_peers_million_steps(monkeypatch, capsys):
     command = {"env_id": "CartPole-v1", "total_timesteps": 640, "eval_every": 320}

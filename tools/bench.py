@@ -36,7 +36,7 @@ import torch
 class Options:
     cases: list[str] = field(default_factory=lambda: [*CASES, *OTHER_CASES])
     seconds: float = 5.0  # the least that a turn lasts
-    turns: int = 3  # for each side, after one at each thread count
+    turns: int = 3  # for each side, after trials at each thread count
     seeds: list[int] = field(default_factory=lambda: [1, 2, 3])  # for the long cases
     peers: bool = True  # time Stable-Baselines3 and Tianshou too
     compile: bool = False  # add a row for plainrl with --compile

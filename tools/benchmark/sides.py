@@ -56,8 +56,9 @@ class Bench:
         return slowest
 
     def best_threads(self, side: list[Worker]) -> int:
-        counts = {1, min(core_count(), 4), core_count()}
-        return max(sorted(counts), key=lambda n: self.turn(side, n, self.options.seconds / 2).rate)
+        """Each count has two trials, since --compile's one check of its graph can spoil one."""
+        counts = sorted({1, min(core_count(), 4), core_count()})
+        return max(2 * counts, key=lambda n: self.turn(side, n, self.options.seconds / 4).rate)
 
     def compare(self, name: str, sides: dict[str, list[Worker]], *, tune: bool = True) -> None:
         """Print a row for each side. The ratio is to the fastest that isn't plainrl's.

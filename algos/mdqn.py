@@ -349,7 +349,7 @@ class Stream(nn.Module):
             nn.init.zeros_(self.hidden.bias)
         if args.network != "mlp":  # no opinion at first, for the targets to echo
             nn.init.zeros_(self.output.weight)
-            nn.init.zeros_(self.output.bias)
+            nn.init.constant_(self.output.bias, 1e-3)  # from 0, nothing moves until a reward comes
         self.low_precision = args.precision == "bfloat16"
 
     def forward(self, features: Tensor) -> Tensor:

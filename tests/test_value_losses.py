@@ -353,12 +353,28 @@ def test_the_small_network_starts_with_no_opinion_and_every_layer_learns(script,
     args = make_args(script, PIXELS, dueling=dueling, weight_decay=0.0)
     agent = script.Agent(PIXELS, args)
     values = agent.q_values(random_obs(PIXELS))
-    close(values, values[0, 0].expand_as(values), "an output layer does not start at zero")
+    close(values, values[0, 0].expand_as(values), "output weights do not start at zero")
     target, optimizers = copy.deepcopy(agent), script.make_optimizers(agent, args)
     for _ in range(2):  # the first update reaches the output layers alone
         script.update(agent, target, optimizers, random_batch(PIXELS), args)
     for (name, new), old in zip(agent.named_parameters(), target.parameters(), strict=True):
         assert not torch.equal(new, old), name
+
+
+@scripts(*VALUE)
+@pytest.mark.parametrize("dueling", [False, True])
+def test_an_agent_that_has_seen_no_reward_does_not_keep_to_its_first_action(script, dueling):
+    torch.manual_seed(0)
+    args = make_args(script, PIXELS, dueling=dueling)
+    agent = script.Agent(PIXELS, args)
+    target, optimizers = copy.deepcopy(agent), script.make_optimizers(agent, args)
+    played = set()
+    for _ in range(10):
+        batch = random_batch(PIXELS)
+        batch.rewards.zero_()
+        script.update(agent, target, optimizers, batch, args)
+        played.update(script.explore(agent, batch.obs, 0.0, args).tolist())
+    assert len(played) > 1, "Likely mistake: values of exactly 0 have no error, so they stay tied"
 
 
 @scripts(*VALUE, *CONTINUOUS)
@@ -394,4 +410,4 @@ def test_a_new_nature_head_keeps_its_features_size_and_has_no_opinion(script):
     stream = script.Stream(256, 3, make_args(script, PIXELS, network="nature", hidden_size=64))
     features = torch.randn(256, 256)
     assert stream.hidden(features).relu().square().mean().item() == pytest.approx(1, abs=0.1)
-    assert not stream(features).any()
+    close(stream(features), torch.full((256, 3), 1e-3), "an output layer starts with an opinion")

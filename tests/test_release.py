@@ -72,7 +72,7 @@ def test_a_seeded_run_with_the_releases_settings_gives_its_losses(name, monkeypa
     if hasattr(script, "Torso"):  # a warm-up this short makes features look tiny, and zooms on them
         monkeypatch.setattr(script.Torso, "watch", without_zoom(script.Torso.watch))
     if saved["network"] == "nature":  # the release left it torch's default weights
-        for start in ("orthogonal_", "zeros_"):
+        for start in ("orthogonal_", "zeros_", "constant_"):
             monkeypatch.setattr(torch.nn.init, start, lambda *_: None)
     monkeypatch.setitem(script.PRESETS, saved["preset"], preset | then)
     assert_same_losses(losses_of(script, flags_of(name)), name)

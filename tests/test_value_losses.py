@@ -377,6 +377,24 @@ def test_an_agent_that_has_seen_no_reward_does_not_keep_to_its_first_action(scri
     assert len(played) > 1, "Likely mistake: values of exactly 0 have no error, so they stay tied"
 
 
+@scripts(*VALUE)
+def test_a_larger_adam_epsilon_keeps_the_head_alive_until_a_reward_comes(script):
+    torch.manual_seed(0)
+    args = make_args(script, PIXELS, optimizer_eps=1e-4, precision="float32")
+    agent = script.Agent(PIXELS, args)
+    target, optimizers = copy.deepcopy(agent), script.make_optimizers(agent, args)
+    batch = random_batch(PIXELS, size=8)
+    batch.rewards.zero_()
+    for _ in range(50):
+        script.update(agent, target, optimizers, batch, args)
+    stream = next(module for module in agent.modules() if isinstance(module, script.Stream))
+    seen = []
+    stream.hidden.register_forward_hook(lambda layer, inputs, output: seen.append(output))
+    agent.q_values(batch.obs)
+    firing = (seen[0].flatten(0, -2) > 0).any(0).float().mean()
+    assert firing > 0.6, "Likely mistake: the optimiser doesn't get `optimizer_eps`"
+
+
 @scripts(*VALUE, *CONTINUOUS)
 @pytest.mark.parametrize("frames, expected", [([1, 1], 2), ([1, -1], -4), ([1, 0], -1)])
 def test_the_first_convolution_doubles_motion_and_halves_the_rest(script, frames, expected):

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASE = ROOT / "tests/release/f7605aa"
+RELEASE = ROOT / "tests/release/f7605aa/runs"
 QUANTILE = ("qr_dqn", "iqn", "fqf")
 DISTRIBUTIONAL = ("c51", *QUANTILE)
 VALUE = ("dqn", *DISTRIBUTIONAL, "mdqn")

@@ -1,13 +1,11 @@
-"""Pin a release: its saved runs and their outputs, its losses, and its names and flags.
+"""Pin a release: small runs of every script, their outputs, and their losses once resumed.
 
-    python tests/release/record.py CHECKOUT_OF_THE_RELEASE OUTPUT_FOLDER
+    python tests/release/record.py CHECKOUT_OF_THE_RELEASE tests/release/COMMIT
 
 test_release.py holds today's code to what this wrote, and takes its measuring functions from here.
 """
 
-import ast
 import importlib
-import inspect
 import itertools
 import json
 import os
@@ -18,43 +16,61 @@ from unittest.mock import patch
 
 import torch
 
-VALUE = ("dqn", "c51", "qr_dqn", "iqn", "fqf", "mdqn")
-COMMANDS = ("play", "plot", "sweep", "export", "bench")
 EXTENSIONS = {"dueling": True, "noisy": True, "per": True, "n_step": 3}
 PONG = {"env_id": "Pong", "env_kwargs": {"max_num_frames_per_episode": 400}, "num_envs": 1}
+ACROBOT, PENDULUM = {"env_id": "Acrobot-v1"}, {"env_id": "Pendulum-v1"}
+SMALL_UNITS = {"wrappers": ["RescaleObservation(-1e-4, 1e-4)"]}
+MASKED = {"env_id": "own_envs:Masked", "action_mask": True, "time_feature": True}
 
 
-def image(side, actions="discrete"):
-    kwargs = {"kind": "image", "shape": [side, side, 3], "actions": actions}
+def image(*shape, actions="discrete"):
+    kwargs = {"kind": "image", "shape": list(shape), "actions": actions}
     return {"env_id": "toy_envs:Random-v0", "env_kwargs": kwargs}
 
 
 # A name ending in "agent" keeps best.pt alone, as its checkpoint would take megabytes.
 RUNS = {
-    **{f"{algo}-vectors": {"env_id": "Acrobot-v1", **EXTENSIONS} for algo in VALUE},
-    "ddpg-vectors": {"env_id": "Pendulum-v1", "per": True, "noise": "ou"},
-    "a2c-vectors": {"env_id": "Acrobot-v1"},
-    "ppo-vectors": {"env_id": "Pendulum-v1"},
-    "c51-images": image(36) | {"double": True, "buffer_size": 40},
-    "ppo-images": image(36),
-    "dqn-pong": PONG | {"network": "nature", "optimizer": "rmsprop", "hidden_size": 4},
-    "fqf-pong-agent": PONG | {"per": True, "n_step": 3},
-    "qr_dqn-images-agent": image(5) | {"dueling": True},
-    "iqn-images-agent": image(36) | {"network": "nature", "munchausen": True},
-    "mdqn-images-agent": image(36) | {"noisy": True},
-    "ddpg-images-agent": image(36, "box"),
-    "a2c-images-agent": image(7, "box"),
+    "vqn-small-units": ACROBOT | SMALL_UNITS,
+    "vsarsa-images": image(6, 6, 3),
+    "vac-vectors": ACROBOT,
+    "pqn-vectors": ACROBOT,
+    "pqn-images": image(6, 6, 3),
+    "dqn-small-units": ACROBOT | SMALL_UNITS | EXTENSIONS,
+    "dqn-tiny": image(80, 80, 1) | {"buffer_size": 24},
+    "c51-vectors": ACROBOT | EXTENSIONS,
+    "qr_dqn-vectors": ACROBOT | {"double": True},
+    "iqn-vectors": ACROBOT | {"cvar": 0.5},
+    "fqf-vectors": ACROBOT | EXTENSIONS,
+    "fqf-tiny-pong-agent": PONG | {"per": True, "n_step": 3},
+    "mdqn-vectors": ACROBOT | {"time_feature": True},
+    "a2c-masks": MASKED | {"env_kwargs": {"branches": 2}},
+    "a2c-raw-inputs": PENDULUM | {"norm_obs": False},
+    "ppo-dict-with-images": {"env_id": "own_envs:Camera"},
+    "ppo-small-units": PENDULUM | SMALL_UNITS,
+    "acktr-vectors": PENDULUM,
+    "acer-masks": MASKED,
+    "acer-vectors": ACROBOT,
+    "gail-vectors": PENDULUM | {"demos": "../demos"},
+    "ddpg-small-units": PENDULUM | SMALL_UNITS,
+    "td3-vectors": PENDULUM | {"per": True},
+    "sac-small-units": PENDULUM | SMALL_UNITS,
+    "sac-images-agent": image(5, 5, 3, actions="box"),
+    "her-goals": {"env_id": "toy_envs:Reach-v0"},
+    "maddpg-team": {"env_id": "team_envs:Uneven", "per": True},
 }
+BRIEF = {"total_timesteps": 128, "num_envs": 4, "hidden_size": 8, "eval_episodes": 1}
+BRIEF |= {"device": "cpu", "precision": "float32", "threads": 1, "num_steps": 8}
+BRIEF |= {"learning_starts": 32, "buffer_size": 200, "batch_size": 8, "train_frequency": 8}
+BRIEF |= {"target_network_frequency": 40, "replay_starts": 32}
+
+
+def script_of(name):
+    return importlib.import_module(f"algos.{name.split('-')[0]}")
 
 
 def flags_of(name):
-    flags = {"total_timesteps": 128, "num_envs": 4, "hidden_size": 8, "eval_episodes": 1}
-    flags |= {"device": "cpu", "precision": "float32", "threads": 1}
-    if name.startswith(("a2c", "ppo")):
-        return flags | {"num_steps": 8} | RUNS[name]
-    flags |= {"learning_starts": 32, "buffer_size": 200, "batch_size": 8, "train_frequency": 8}
-    flags |= {} if name.startswith("ddpg") else {"target_network_frequency": 40}
-    return flags | RUNS[name]
+    known = script_of(name).Args.__dataclass_fields__
+    return {flag: value for flag, value in BRIEF.items() if flag in known} | RUNS[name]
 
 
 def losses_of(script, flags):
@@ -72,13 +88,21 @@ def losses_of(script, flags):
 
 
 def inputs_for(path):
-    shape = torch.load(path)["spec"]["obs_shape"]
+    saved = torch.load(path)
+    shape, mask_size = saved["spec"]["obs_shape"], saved["spec"].get("mask_size", 0)
     waves = (torch.arange(12 * torch.Size(shape).numel()).double() ** 2 % 1009).view(12, *shape)
     waves = (waves / 1009).float()
     if len(shape) == 3:  # each image is lit in a band of its own
         bands = torch.arange(shape[1])[:, None] * 5 // shape[1] - torch.arange(12).view(-1, 1, 1, 1)
         return (255 * waves * (bands % 5 < 2)).byte()
-    return 2 * waves - 1
+    obs = (2 * waves - 1) * (1e-4 if saved["args"].get("wrappers") else 1)
+    pixels = sum(torch.Size(image).numel() for image in saved["spec"].get("images", ()))
+    obs[:, :pixels] = (255 * waves[:, :pixels]).round()
+    if mask_size:
+        obs[:, -mask_size:] = (
+            (torch.arange(mask_size) + torch.arange(12)[:, None]) % 3 > 0
+        ).float()
+    return obs
 
 
 def outputs_of(script, path):
@@ -93,48 +117,16 @@ def outputs_of(script, path):
             if name.endswith(".noise"):
                 noise.copy_(torch.linspace(-1, 1, len(noise)))
         outputs["q_values in training"] = agent.train().q_values(obs)
-    elif hasattr(agent, "values"):
-        outputs["values"], outputs["actor"] = agent.values(obs), agent.actor(agent.features(obs))
-    else:
+    elif hasattr(agent, "value"):
         outputs["values"] = agent.value(obs, agent.policy(obs))
+    elif hasattr(agent, "action_values"):
+        outputs["values"] = agent.action_values(obs, agent.features(obs))
+    elif hasattr(agent, "features"):
+        outputs["values"], outputs["actor"] = agent.values(obs), agent.actor(agent.features(obs))
+    else:  # vac's critic takes no actions, sac's one set, and maddpg's two
+        count = agent.values.__code__.co_argcount - 2
+        outputs["values"] = agent.values(obs, *(agent.policy(obs) for _ in range(count)))
     return {name: output.clone() for name, output in outputs.items()}
-
-
-def parameters(function):
-    """Each as `name`, `*name` if keyword-only or `**name` if it gathers, and any `=default`."""
-    words = []
-    for each in inspect.signature(function).parameters.values():
-        star = {each.KEYWORD_ONLY: "*", each.VAR_POSITIONAL: "**", each.VAR_KEYWORD: "**"}
-        default = getattr(each.default, "__name__", None) or repr(each.default)
-        default = "" if each.default is each.empty else f"={default}"
-        words.append(star.get(each.kind, "") + each.name + default)
-    return words
-
-
-def interface(root):
-    """Every public name that the scripts and common/ define, and the commands' flags."""
-    found = {}
-    for path in sorted([*root.glob("algos/*.py"), *root.glob("common/[a-z]*.py")]):
-        prefix = f"{path.parent.name}.{path.stem}"
-        module = importlib.import_module(prefix)
-        for node in ast.parse(path.read_text(encoding="utf-8")).body:
-            target = node.targets[0] if isinstance(node, ast.Assign) else None
-            target = getattr(node, "target", target)
-            if (name := getattr(node, "name", getattr(target, "id", "_"))).startswith("_"):
-                continue
-            value = getattr(module, name)
-            has_signature = target is None and not name.endswith("Error")
-            found[f"{prefix}:{name}"] = " ".join(parameters(value)) if has_signature else None
-            for member in node.body if isinstance(node, ast.ClassDef) else []:
-                if isinstance(member, ast.FunctionDef) and not member.name.startswith("_"):
-                    method = getattr(value, member.name)
-                    signature = " ".join(parameters(method)) if callable(method) else None
-                    found[f"{prefix}:{name}.{member.name}"] = signature
-    for command in COMMANDS:
-        options = importlib.import_module(f"tools.{command}").Options
-        found[f"tools.{command}:Options"] = " ".join(parameters(options))
-        found[f"tools.{command}:main"] = "argv"
-    return found
 
 
 def save_a_varied_run(script, name):
@@ -159,22 +151,24 @@ def save_a_varied_run(script, name):
 
 def record(root, out):
     sys.path[:1] = [str(root), str(root / "tests")]
-    out.mkdir(parents=True, exist_ok=True)
-    os.chdir(out)
+    (out / "runs").mkdir(parents=True)
+    os.chdir(out / "runs")
     pins = {}
     for name in RUNS:
-        script = importlib.import_module(f"algos.{name.split('-')[0]}")
-        save_a_varied_run(script, name)
+        if name.startswith("gail"):
+            recording = ["a2c-raw-inputs", "--out=../demos", "--episodes=1"]
+            importlib.import_module("tools.record").main(recording)
+        save_a_varied_run(script := script_of(name), name)
         pins[name] = {"outputs": outputs_of(script, f"{name}/best.pt")}
-        pins[name]["losses"] = losses_of(script, flags_of(name) | {"run_dir": "scratch"})
-        shutil.rmtree("scratch")
         if not name.endswith("agent"):  # what the optimisers, target and replay lead to next
             shutil.copytree(name, "scratch")
-            longer = {"resume": "scratch", "total_timesteps": 192}
+            longer = {"resume": "scratch", "total_timesteps": 192, "trust": True}
             pins[name]["resumed losses"] = losses_of(script, longer)
             shutil.rmtree("scratch")
-    torch.save(pins, "pins.pt")
-    Path("interface.json").write_text(json.dumps(interface(root), indent=0) + "\n")
+    torch.save(pins, out / "pins.pt")
+    algos = dict.fromkeys(name.split("-")[0] for name in RUNS)
+    flags = {algo: " ".join(script_of(algo).Args.__dataclass_fields__) for algo in algos}
+    (out / "flags.json").write_text(json.dumps(flags, indent=0) + "\n")
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from algos import dqn, ppo
-from common import compiling
 from common.errors import UserError
+from common.extras import compiling
 from common.run import Run
 from tools.scripts import import_script
 

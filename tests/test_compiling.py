@@ -4,8 +4,8 @@ import importlib
 import shutil
 import sys
 
-from common import compiling
 from common.errors import RunError
+from common.extras import compiling
 from common.replay import Replay
 from tools import gpu_check
 

@@ -15,10 +15,11 @@ from pathlib import Path
 
 from algos import ddpg, dqn, gail, maddpg, ppo
 from common.envs import Envs
-from common.envs._unity_agents import allowed_actions, brain_actions, read_sensors
-from common.envs._unity_player import Player, time_scale_frame
-from common.envs.demos import read_demonstrations, read_recording
+from common.envs.demos import read_demonstrations
 from common.errors import RunError, UserError
+from common.extras.demos import read_recording
+from common.extras.unity.agents import allowed_actions, brain_actions, read_sensors
+from common.extras.unity.player import Player, time_scale_frame
 from common.run import scripts_by_actions
 from common.spaces import Reading, Spec
 from tools import export, play, record

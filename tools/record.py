@@ -19,8 +19,8 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 from common.checkpoints import explaining_writes, read_checkpoint
 from common.command_line import parse_options
 from common.envs import Envs, Step, play_episodes
-from common.envs.demos import require_minari
 from common.errors import UserError, plain_errors
+from common.extras.demos import require_minari
 from common.flags import Count, Whole
 from common.randomness import RECORDING
 from common.run import cut_warning, open_envs

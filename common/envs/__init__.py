@@ -1,7 +1,7 @@
 """One vectorised interface over Atari, Gymnasium, PettingZoo and Unity, and evaluation on it."""
 
-from ._evaluation import Episode, evaluate, play_episodes
-from ._vector import Envs, Step, atari_protocol, env_seeds, is_scene
+from .evaluation import Episode, evaluate, play_episodes
+from .vector import Envs, Step, atari_protocol, env_seeds, is_scene
 
 __all__ = [
     "Envs",

@@ -113,7 +113,7 @@ class Evaluator:
                 self._envs[count] = setup.make_envs(count, render=args.capture_video)
             envs, video = self._envs[count], None
             if film and args.capture_video:
-                from ..video import Video
+                from ..extras.video import Video
 
                 path = self._folder.path / f"videos/step-{self._meter.step}.mp4"
                 video = stack.enter_context(closing(Video(path, envs.backend.facts.frame_rate)))

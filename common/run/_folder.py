@@ -61,7 +61,7 @@ class Folder:
             self._best = -math.inf
         self._tracker: Any = None
         if args.track:
-            from ._tracking import Tracker
+            from ..extras.tracking import Tracker
 
             self._tracker = Tracker(self.path, config)
         meter.open(args, envs, self._log)

@@ -170,7 +170,13 @@ class Meter:
     def _figures(self, infos: list[Any], group: str) -> dict[str, float]:
         """The mean of each of the user's own figures, over those last infos that have it."""
         figures = {}
-        for key in self._info_keys:
+        names = dict.fromkeys(str(key) for info in infos for key in info or ())
+        parts = [
+            x
+            for x in names
+            if "/" in x and x.split("/")[0] in (*self._info_keys, "episodic_return")
+        ]
+        for key in [*self._info_keys, *parts]:
             if values := [info[key] for info in infos if info and key in info]:
                 with suppress(TypeError, ValueError):  # it is not one number
                     figures[f"{group}/{key}"] = fmean(float(np.asarray(x).item()) for x in values)

@@ -88,7 +88,7 @@ class Run(Generic[ArgsT]):
         """With --compile, a loss as one graph. `compile_update` takes in far more."""
         if not self.args.compile:
             return function
-        from ..compiling import compile_for
+        from ..extras.compiling import compile_for
 
         return cast(_FunctionT, compile_for(function))
 
@@ -97,7 +97,7 @@ class Run(Generic[ArgsT]):
         assert self._saver, "call start() first"
         if not self.args.compile:
             return function
-        from ..compiling import CompiledUpdate
+        from ..extras.compiling import CompiledUpdate
 
         return cast(_FunctionT, CompiledUpdate(function, self.device, self._saver.parts.values()))
 

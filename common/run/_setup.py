@@ -176,7 +176,7 @@ class Setup(Generic[ArgsT]):
         envs = self.make_envs(1, render=self.args.capture_video, scene_seed=stream)
         envs.backend.check()
         if self.args.capture_video:
-            from ..video import require_video
+            from ..extras.video import require_video
 
             require_video("--capture-video")
             envs.reset(seed=0)

@@ -10,9 +10,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from common.compiling import CompiledUpdate
 from common.envs import Envs
 from common.errors import RunError
+from common.extras.compiling import CompiledUpdate
 from common.replay import Replay
 from common.run import Run
 from tools.benchmark import peers

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from common.compiling import CompiledUpdate
+from common.extras.compiling import CompiledUpdate
 
 import torch
 from torch import Tensor

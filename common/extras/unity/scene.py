@@ -7,18 +7,18 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..errors import RunError, UserError
-from ..spaces import Encoder, Reading, Spec, describe_actions
-from ..text import either
-from ._backend import Facts, Outcome, Recipe
-from ._unity_agents import (
+from ...envs.backend import Facts, Outcome, Recipe
+from ...errors import RunError, UserError
+from ...spaces import Encoder, Reading, Spec, describe_actions
+from ...text import either
+from .agents import (
     allowed_actions,
     brain_actions,
     read_sensors,
     sensor_shapes,
     sensors_space,
 )
-from ._unity_player import Player, time_scale_frame
+from .player import Player, time_scale_frame
 
 _SCENE_KWARGS = {"time_scale": 20.0, "graphics": True, "timeout": 60.0, "port": 0, "behavior": ""}
 _MOST_EXCHANGES = 10_000  # while an agent is waited for

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import RunError, UserError, missing_extra
+from ..errors import RunError, UserError, missing_extra
 
 
 def require_video(what: str) -> None:

@@ -15,8 +15,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from .distributed import process_count
-from .errors import RunError
+from ..distributed import process_count
+from ..errors import RunError
 
 _CHECKED_CALL = 1000  # is recorded again, to see that the graph still says what the code does
 _OPTIONS = {"fallback_random": True, "size_asserts": False}  # the first draws what plain code does

@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 
 from ..errors import UserError, first_line, missing_extra
-from ._pettingzoo import Team
+from ..extras.teams import Team
 
 OLD_API = (
     "this env has the old Gym API: port it to Gymnasium's, where reset(seed=...) returns "
@@ -89,7 +89,7 @@ def _make_registered(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env[Any, An
                 raise missing_extra(env_id, extra, f'"gymnasium[{extra}]"') from error
         raise UserError(f"can't make {env_id}: {first_line(error)}") from error
     except (gym.error.Error, ImportError) as error:
-        from ._atari import similar_games
+        from .atari import similar_games
 
         games = similar_games(env_id)
         hint = f"did you mean the Atari game {games[0]}?" if games else first_line(error)

@@ -22,10 +22,10 @@ import numpy as np
 import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
+from ..envs.backend import Facts, Outcome, Recipe
+from ..envs.gym_envs import GymEnvs
 from ..errors import RunError, UserError, first_line
 from ..randomness import seed_generators
-from ._backend import Facts, Outcome, Recipe
-from ._gymnasium import GymEnvs
 
 
 def _end_with_parent() -> None:
@@ -114,6 +114,9 @@ class Workers:
 
     def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, ...]:
         return self._ask_first("judge", achieved, desired)
+
+    def call(self, function: Any, *args: Any) -> Any:
+        return self._ask_first("call", function, *args)
 
     def doubts(self) -> dict[str, str]:
         self._request([("doubts",)] * len(self._pipes))

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..device import core_count, to_device
 from ..errors import RunError, UserError
 from ..spaces import Reading, channels_last
-from ._backend import Backend, Recipe
+from .backend import Backend, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class Envs:
         self.protocol = atari_protocol(env_id, recipe.env_kwargs)  # None unless it is Atari
         self.backend: Backend
         if self.protocol:
-            from ._atari import Emulators
+            from .atari import Emulators
 
             if wrappers or workers:
                 raise UserError("Atari's emulator takes no wrappers or workers: leave them out")
@@ -67,18 +67,18 @@ class Envs:
                 self.protocol, num_envs, threads, terminal_on_life_loss, render
             )
         elif is_scene(env_id):
-            from ._unity import Scene
+            from ..extras.unity.scene import Scene
 
             if wrappers or workers:
                 raise UserError("a Unity scene takes no wrappers or workers: leave them out")
             self.backend = scene = Scene(recipe, env_seeds(scene_seed, 1)[0])
             self.num_envs = len(scene.teams)
         elif workers:
-            from ._workers import Workers
+            from ..extras.workers import Workers
 
             self.backend = Workers(recipe, num_envs, workers, render)
         else:
-            from ._gymnasium import GymEnvs
+            from .gym_envs import GymEnvs
 
             self.backend = GymEnvs(recipe, num_envs, render)
         self.spec = self.backend.facts.spec
@@ -148,6 +148,12 @@ class Envs:
         self._take_turn("send", "send")
         return backend.judge(achieved, desired)
 
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(env, *args)` on the first Gymnasium env, in whichever process holds it."""
+        backend: Any = self.backend
+        self._take_turn("send", "send")
+        return backend.call(function, *args)
+
     @contextmanager
     def lent(self, step: Step) -> Iterator[None]:
         """Free a lone Gymnasium env for other use, after the `step` that has ended its episode.
@@ -195,6 +201,6 @@ def atari_protocol(env_id: Any, env_kwargs: dict[str, Any]) -> dict[str, Any] | 
         return None
     if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
         return None  # such as Blackjack-v1, which only shares a game's name
-    from ._atari import find_protocol
+    from .atari import find_protocol
 
     return find_protocol(env_id, env_kwargs)

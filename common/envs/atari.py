@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from ..errors import UserError
 from ..spaces import Spec
-from ._backend import Facts, Outcome
+from .backend import Facts, Outcome
 
 # The DQN papers' protocol, under the emulator's own names for its settings.
 _PROTOCOL: dict[str, Any] = {

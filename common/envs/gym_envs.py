@@ -1,7 +1,7 @@
 """The backend for Gymnasium's envs, which step in turn."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -10,11 +10,11 @@ import gymnasium as gym
 import numpy as np
 
 from ..errors import RunError, UserError
+from ..extras.goals import find_goals, judge_goals
+from ..extras.teams import Team
 from ..spaces import Encoder, Spec, describe_actions
-from ._backend import Facts, Outcome, Recipe
-from ._goals import find_goals, judge_goals
-from ._making import OLD_API, explaining_clashes, make_env
-from ._pettingzoo import Team
+from .backend import Facts, Outcome, Recipe
+from .making import OLD_API, explaining_clashes, make_env
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -137,6 +137,9 @@ class GymEnvs:
 
     def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, ...]:
         return judge_goals(self.envs[0], achieved, desired)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(self.envs[0], *args)
 
     def doubts(self) -> dict[str, str]:
         doubts = self._encode.doubts()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..randomness import own_randomness
-from ._vector import Envs, Step, env_seeds
+from .vector import Envs, Step, env_seeds
 
 MAX_EVAL_STEPS = 10_000  # by default, ends an episode in an env that has no time limit
 _MAX_STALE_STEPS = 600  # ends a game that has shown no new screen for this long

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..errors import UserError
+from ...errors import UserError
 
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 

@@ -1,0 +1,1 @@
+"""Unity ML-Agents scenes, over their own gRPC protocol."""

@@ -105,6 +105,11 @@ def inputs_for(path):
     return obs
 
 
+def actions_of(agent, obs):
+    """From -1 to 1, as a critic takes them."""
+    return 2 * (agent.act(obs).flatten(1) - agent.low) / (agent.high - agent.low) - 1
+
+
 def outputs_of(script, path):
     """What the saved agent gives on fixed inputs."""
     agent, obs = script.load(path), inputs_for(path)
@@ -125,7 +130,7 @@ def outputs_of(script, path):
         outputs["values"], outputs["actor"] = agent.values(obs), agent.actor(agent.features(obs))
     else:  # vac's critic takes no actions, sac's one set, and maddpg's two
         count = agent.values.__code__.co_argcount - 2
-        outputs["values"] = agent.values(obs, *(agent.policy(obs) for _ in range(count)))
+        outputs["values"] = agent.values(obs, *(actions_of(agent, obs) for _ in range(count)))
     return {name: output.clone() for name, output in outputs.items()}
 
 

@@ -10,10 +10,7 @@ actions.
     python algos/acer.py --env-id CartPole-v1
     python algos/acer.py --env-id Pong
 
-The defaults are tuned to learn in minutes: Adam, normalised inputs, a smaller network and fewer
-replays. --preset paper has the published settings, as in OpenAI Baselines.
-
-Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
+--preset paper has the published settings, as in OpenAI Baselines.
 Differs from a2c.py in: Args.max_grad_norm, Agent.policy, Agent.act, compute_loss, update, collect,
 train.
 """
@@ -23,95 +20,82 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
-    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
-    sys.exit(2)
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
 from common.checkpoints import load_agent
-from common.device import autocast
-from common.distributed import average_gradients, mean_over_processes
-from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole, preset_table
-from common.replay import Replay, Sequences
+from common.device import MixedPrecision
+from common.distributed import average_gradients
+from common.envs import Envs
+from common.flags import PRESET, RunArgs, preset_table
+from common.flags import Count, NonNegative, Positive, Range, Resumable, RolloutSteps, Share, Whole
+from common.replay import Replay, Steps
 from common.run import Run, main
-from common.spaces import Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import numpy as np
 import torch
 from torch import Tensor, nn, optim
+from torch.distributions import Categorical
 from torch.nn import functional as F
 
-Optimizers = dict[str, optim.Optimizer]
 Loss = tuple[Tensor, dict[str, Tensor]]  # the loss, and metrics
 TINY = 1e-6  # added to a probability that is divided by
 
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
-    algo = "acer"
-    replay_ratio: NonNegative = PRESET  # replayed updates for each fresh one, on average
+    algo, actions = "acer", "masked"
+    replay_ratio: Annotated[float, Range(0, 1000)] = PRESET  # replayed updates for each fresh one
     truncation: Positive = 10.0  # c, the largest ρ in the policy gradient
     trust_region: NonNegative = 1.0  # δ: how fast a step may raise the KL from the average policy
     tau: Share = 0.01  # how far the average network moves after each update
-    num_steps: Count = PRESET  # steps of each env in a rollout
+    num_steps: RolloutSteps = PRESET  # steps of each env in a rollout
     gamma: Share = PRESET  # γ, the discount
     ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
     vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
-    # Replay
-    buffer_size: Count = PRESET  # steps that each process's replay holds
-    buffer_device: Literal["auto", "cpu"] = "auto"  # auto keeps the replay on --device
+    buffer_size: Count = PRESET  # transitions that each process's replay holds
+    buffer_device: Resumable[Literal["auto", "cpu"]] = "auto"  # auto keeps the replay on --device
     replay_starts: Whole = PRESET  # steps before the first replayed update
-    # Scaling
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
-    norm_reward: bool = PRESET  # divide rewards by the spread of the discounted return
-    # Optimiser
+    norm_reward: bool = PRESET  # divide rewards by the discounted return's standard deviation
     optimizer: Literal["adam", "rmsprop"] = PRESET  # each with ε = 1e-5
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
-    max_grad_norm: Positive | None = 10.0  # clip the gradient to this length
+    max_grad_norm: Positive | None = 10.0  # clip the gradient to this norm
 
 
 class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.spec, self.norm_obs = spec, args.norm_obs
-        self.low_precision = args.precision == "bfloat16"
-        self.obs_moments, self.return_moments = Moments(spec.obs_shape), Moments(())
-        self.encoder = make_encoder(spec, args)
+        self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
+        self.reward_scaler = RewardScaler(args.gamma)
+        self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
-        self.critic_encoder = None if spec.pixels or spec.images else make_encoder(spec, args)
-        self.actor = orthogonal(nn.Linear(args.hidden_size, spec.num_actions), gain=0.01)
-        self.critic = orthogonal(nn.Linear(args.hidden_size, spec.num_actions), gain=0.01)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
+        self.actor = orthogonal(nn.Linear(size, spec.num_actions), gain=0.01)
+        self.critic = orthogonal(nn.Linear(size, spec.num_actions), gain=0.01)
 
-    def inputs(self, obs: Tensor) -> Tensor:
-        return scale_inputs(obs, self)
-
-    def features(self, obs: Tensor, encoder: nn.Module | None = None) -> Tensor:
-        """The actor's by default, [batch, hidden]. The output layers always run in float32."""
-        with autocast(obs, enabled=self.low_precision and self.training):
-            return (self.encoder if encoder is None else encoder)(self.inputs(obs)).float()
+    def features(self, obs: Tensor) -> Tensor:
+        return self.torso(self.scaler(obs))
 
     def policy(self, features: Tensor, obs: Tensor) -> Tensor:
         """π(·|s), under any mask in `obs`, [batch, actions]."""
         return allowed_logits(self.actor(features), obs, self.spec).softmax(1)
 
     def action_values(self, obs: Tensor, features: Tensor) -> Tensor:
-        """Q(s, ·), [batch, actions]. A shared encoder need not run again."""
-        if self.critic_encoder is not None:
-            features = self.features(obs, self.critic_encoder)
+        """Q(s, ·), [batch, actions]. A shared torso need not run again."""
+        if self.critic_torso is not None:
+            features = self.critic_torso(self.scaler(obs))
         return self.critic(features)
 
     def act(self, obs: Tensor) -> Tensor:
         """The likeliest actions, ready for the env."""
         return self.policy(self.features(obs), obs).argmax(1) + self.spec.first_action
 
-    forward = act  # what torch.export traces
 
-
-def retrace_targets(batch: Sequences, taken: Tensor, values: Tensor, ratios: Tensor) -> Tensor:
+def retrace_targets(batch: Steps, taken: Tensor, values: Tensor, ratios: Tensor) -> Tensor:
     """z = r + γ (min(1, ρ') (z' - Q') + V'), [steps, batch] (Munos et al. 2016).
 
     `taken` is Q(s, a) and `ratios` is ρ, both [steps, batch]. `values` has one more row.
@@ -143,7 +127,7 @@ def limit_kl(gradient: Tensor, policy: Tensor, average_policy: Tensor, delta: fl
     return gradient - slope * excess / slope.square().sum(-1, keepdim=True)
 
 
-def compute_loss(agent: Agent, average: Agent, batch: Sequences, args: Args) -> Loss:
+def compute_loss(agent: Agent, average: Agent, batch: Steps, args: Args) -> Loss:
     obs, shape = batch.obs.flatten(0, 1), (*batch.obs.shape[:2], -1)  # [steps + 1, batch, actions]
     features = agent.features(obs)
     policy = agent.policy(features, obs).view(shape)
@@ -153,7 +137,7 @@ def compute_loss(agent: Agent, average: Agent, batch: Sequences, args: Args) -> 
     chosen = torch.zeros_like(policy).scatter(2, batch.actions[..., None], 1)
     taken = (chosen * q_values).sum(2)
     with torch.no_grad():
-        behaviour, log_policy = batch.probabilities, (policy + TINY).log()
+        behaviour, log_policy = batch.extras["probabilities"], (policy + TINY).log()
         ratios = (chosen * (policy + TINY) / (behaviour + TINY)).sum(2)
         targets = retrace_targets(batch, taken, values, ratios)
         gains, advantages = (targets - values[:-1])[..., None], q_values - values[:-1, :, None]
@@ -161,7 +145,8 @@ def compute_loss(agent: Agent, average: Agent, batch: Sequences, args: Args) -> 
         gradient -= args.ent_coef * (log_policy + 1)
         average_policy = average.policy(average.features(obs), obs).view(shape)[:-1]
         gradient = limit_kl(gradient, policy, average_policy, args.trust_region)
-    shares = batch.played / batch.played.sum()  # an episode's last observation is no step
+    played = behaviour.any(2)  # an episode's final observation has a row, but no action
+    shares = played / played.sum()
     actor_loss = -(shares * (gradient * policy).sum(2)).sum()  # whose gradient is just that
     critic_loss = (shares * (targets - taken).square()).sum()
     loss = actor_loss + args.vf_coef * critic_loss
@@ -174,17 +159,16 @@ def compute_loss(agent: Agent, average: Agent, batch: Sequences, args: Args) -> 
 
 
 def update(
-    agent: Agent, average: Agent, optimizer: optim.Optimizer, batch: Sequences, args: Args
+    agent: Agent, average: Agent, optimizer: optim.Optimizer, batch: Steps, args: Args
 ) -> dict[str, Tensor]:
     """One gradient step. Returns metrics."""
     if args.norm_reward:
-        rewards = agent.return_moments.standardise(batch.rewards, centre=False)
-        batch = batch._replace(rewards=rewards)
+        batch = batch._replace(rewards=agent.reward_scaler(batch.rewards))
     loss, metrics = compute_loss(agent, average, batch, args)
     loss.backward()
-    average_gradients(agent)
+    average_gradients(agent)  # over torchrun's processes, if there are several
     if args.max_grad_norm:
-        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm)
+        nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
     move_target(average, agent, args.tau)
@@ -195,81 +179,61 @@ def update(
 def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
+    for old, new in zip(target.buffers(), agent.buffers(), strict=True):
+        old.copy_(new)
 
 
 @torch.no_grad()
-def collect(
-    run: Run[Args], agent: Agent, replay: Replay, obs: Tensor, discounted: np.ndarray
-) -> Tensor:
-    """Play a rollout from `obs` into the replay. Returns the observations to go on from.
-
-    `discounted` is each env's discounted sum of rewards so far, and is kept up in place.
-    """
-    args, sums = run.args, []
-    for _ in range(args.num_steps):
+def collect(run: Run[Args], agent: Agent, replay: Replay, obs: Tensor) -> Tensor:
+    """Play a rollout from `obs` into the replay. Returns the observations to go on from."""
+    outcomes = []
+    for _ in range(run.args.num_steps):
         policy = agent.policy(agent.features(obs), obs)
-        actions = (policy / torch.empty_like(policy).exponential_()).argmax(1)  # a draw from it
+        actions = Categorical(policy, validate_args=False).sample()
         step = run.envs.step(actions + agent.spec.first_action)
         replay.add(obs, actions, step, probabilities=policy)
         run.record(step)
-        discounted[:] = args.gamma * discounted + step.reward
-        sums.append(discounted.copy())
-        discounted[step.done] = 0
+        outcomes.append((step.reward, step.done))
         obs = step.obs
-        if run.stopping():
+        if run.stopping():  # as after Ctrl-C
             return obs
-    if args.norm_reward:
-        agent.return_moments.update(torch.from_numpy(np.concatenate(sums)).to(run.device))
+    if run.args.norm_reward:
+        arrays = map(np.stack, zip(*outcomes, strict=True))  # [steps, envs]
+        agent.reward_scaler.update(*(torch.as_tensor(x, device=run.device) for x in arrays))
     return obs
 
 
 def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="masked") as run:
+    with Run(args, PRESETS, actions=args.actions) as run:
         args, spec = run.args, run.envs.spec
         agent = Agent(spec, args).to(run.device)
         average = copy.deepcopy(agent).requires_grad_(False)
-        average.obs_moments = agent.obs_moments
-        optimizers = make_optimizers(agent, args)
-        replay = Replay.of_sequences(run.envs, args)
-        obs = run.start(agent=agent, average=average, replay=replay, **optimizers)
-        learn = run.compile_update(update)  # with --compile, all of it becomes one graph
-        discounted = np.zeros(args.num_envs, np.float32)
+        average.scaler = agent.scaler
+        optimizer, replay = make_optimizer(agent, args), make_replay(run.envs, args)
+        obs = run.start(agent=agent, average=average, replay=replay, optimizer=optimizer)
+        learn = run.compile_update(update)  # which is `update` itself, without --compile
 
         while run.running():
-            anneal(optimizers, run.progress, args)
-            obs = collect(run, agent, replay, obs, discounted)
+            anneal(run.progress, args, optimizer)
+            obs = collect(run, agent, replay, obs)
             # Seeded by the step, so that under torchrun every process takes as many updates.
             replays = np.random.default_rng([args.seed, run.step]).poisson(args.replay_ratio)
             for count in range(1 + replays * (run.step >= args.replay_starts)):
                 if run.stopping():
                     break
-                batch = replay.sequences(latest=count == 0)
-                run.log(learn(agent, average, optimizers["optimizer"], batch, args))
-                if args.norm_obs and count == 0:
-                    agent.obs_moments.update(
-                        obs.float() if spec.pixels else batch.obs.flatten(0, 1)
-                    )
-
+                starts = replay.sample(args.num_envs).indices if count else replay.latest
+                batch = replay.steps_from(starts)
+                run.log(learn(agent, average, optimizer, batch, args))
+                if count == 0:
+                    agent.scaler.update(obs if spec.pixels else batch.obs.flatten(0, 1))
         return run.finish()
 
 
 # ---- The parts ----
 
 
-def scale_inputs(obs: Tensor, agent: Agent) -> Tensor:
-    """Most pixels never change, so their variance is no use as a scale: they lose only the mean."""
-    spec, moments, scale = agent.spec, agent.obs_moments, 1 / 64 if agent.norm_obs else 1 / 255
-    if spec.pixels:
-        dtype = torch.bfloat16 if agent.low_precision and agent.training else torch.float32
-        return (-scale * moments.mean).to(dtype).add(obs, alpha=scale)
-    inputs = moments.standardise(obs) if agent.norm_obs else obs
-    if pixels := sum(math.prod(shape) for shape in spec.images):
-        inputs = torch.cat([scale * (obs - moments.mean)[:, :pixels], inputs[:, pixels:]], dim=1)
-    return inputs[:, : -spec.mask_size] if spec.mask_size else inputs
-
-
-def allowed_logits(outputs: Tensor, obs: Any, spec: Spec) -> Tensor:
-    """[batch, choices], or [batch, branches, choices]. What the mask forbids gets no chance."""
+def allowed_logits(outputs: Tensor, obs: Tensor, spec: Spec) -> Tensor:
+    """[batch, choices], or for a MultiDiscrete [batch, parts, choices]. A mask ends `obs`."""
     if spec.mask_size:
         outputs = outputs.masked_fill(obs[:, -spec.mask_size :] == 0, -1e9)
     if not spec.branches:
@@ -278,92 +242,78 @@ def allowed_logits(outputs: Tensor, obs: Any, spec: Spec) -> Tensor:
     return torch.stack([F.pad(x, (0, widest - x.shape[1]), value=-1e9) for x in parts], dim=1)
 
 
-def make_encoder(spec: Spec, args: Args) -> nn.Sequential:
-    """Observations to --hidden-size features: two tanh layers, or convolutions for images."""
-    layers, size, hidden = nn.Sequential(), spec.obs_shape[0], args.hidden_size
-    if spec.images:
-        return layers.append(MixedEncoder(spec, args))
-    if not spec.pixels:
-        size -= spec.mask_size
+def make_replay(envs: Envs, args: Args) -> Replay:
+    """It holds sequences of --num-steps, and with each action the probabilities μ."""
+    return Replay(
+        envs.spec,
+        capacity=args.buffer_size,
+        num_envs=envs.num_envs,
+        gamma=args.gamma,
+        n_step=args.num_steps,
+        device=envs.device,
+        storage_device="cpu" if args.buffer_device == "cpu" else None,
+        extras={"probabilities": (envs.spec.num_actions,)},
+    )
+
+
+def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
+    """Scaled observations to features, and how many. Images go through convolutions first."""
+    packed = scaler.spec.images
+    layers = [DictTorso(scaler, args)] if packed else make_layers(scaler.shape, args)
+    return MixedPrecision(args.precision, *layers), args.hidden_size
+
+
+def make_layers(shape: tuple[int, ...], args: Args) -> nn.Sequential:
+    layers, size, hidden = nn.Sequential(), shape[0], args.hidden_size
+    if len(shape) == 1:
         first, second = orthogonal(nn.Linear(size, hidden)), orthogonal(nn.Linear(hidden, hidden))
-        return nn.Sequential(first, nn.Tanh(), second, nn.Tanh())
-    widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
-    shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
-    if min(spec.obs_shape[1:]) < 36:  # too small for those strides
-        shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
-    for width, shape in zip(widths, shapes, strict=True):
-        layers.extend([orthogonal(nn.Conv2d(size, width, *shape)), nn.ReLU(inplace=True)])
-        size = width
-    size = layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
-    layers.append(orthogonal(nn.Linear(size, hidden)))
-    if args.network == "small":
-        layers.append(nn.LayerNorm(hidden))
-    return layers.append(nn.ReLU())
+        return layers.extend([first, nn.Tanh(), second, nn.Tanh()])
+    first, rest = (32, 64) if args.network == "nature" else (16, 32)
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    if min(shape[1:]) < 36:  # too small for those strides
+        plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
+    for filters, *window in plan:
+        layers.extend([orthogonal(nn.Conv2d(size, filters, *window)), nn.ReLU(inplace=True)])
+        size = filters
+    size = layers.append(nn.Flatten())(torch.zeros(1, *shape)).numel()
+    norm = nn.LayerNorm(hidden) if args.network == "small" else nn.Identity()
+    return layers.extend([orthogonal(nn.Linear(size, hidden)), norm, nn.ReLU()])
 
 
-class MixedEncoder(nn.Module):
-    """For images packed before a vector: an encoder for each of them, then a layer over all."""
+class DictTorso(nn.Module):
+    """For a Dict's images, packed before its vector: layers for each part, then one over all."""
 
-    def __init__(self, spec: Spec, args: Args) -> None:
+    def __init__(self, scaler: Scaler, args: Args) -> None:
         super().__init__()
-        rest = spec.obs_shape[0] - spec.mask_size - sum(math.prod(shape) for shape in spec.images)
-        self.shapes = [*spec.images, (rest,)] if rest else [*spec.images]
-        parts = [Spec(obs_shape=shape, num_actions=spec.num_actions) for shape in self.shapes]
-        self.encoders = nn.ModuleList(make_encoder(part, args) for part in parts)
-        self.joint = orthogonal(nn.Linear(len(parts) * args.hidden_size, args.hidden_size))
+        rest = scaler.shape[0] - sum(map(math.prod, images := scaler.spec.images))
+        self.shapes = [*images, (rest,)] if rest else [*images]
+        self.parts = nn.ModuleList(make_layers(shape, args) for shape in self.shapes)
+        self.joint = orthogonal(nn.Linear(len(self.parts) * args.hidden_size, args.hidden_size))
 
     def forward(self, inputs: Tensor) -> Tensor:
         pieces = inputs.split([math.prod(shape) for shape in self.shapes], dim=1)
-        parts = zip(self.encoders, pieces, self.shapes, strict=True)
-        features = [encoder(piece.unflatten(1, shape)) for encoder, piece, shape in parts]
+        parts = zip(self.parts, pieces, self.shapes, strict=True)
+        features = [layers(piece.unflatten(1, shape)) for layers, piece, shape in parts]
         return self.joint(torch.cat(features, dim=1)).relu()
 
 
-def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, gain)
+def orthogonal(layer: nn.Module, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.get_parameter("weight"), gain)
     nn.init.zeros_(layer.get_parameter("bias"))
     return layer
 
 
-class Moments(nn.Module):
-    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(1, *shape))
-        self.variance = nn.Buffer(torch.ones(1, *shape))
-        self.epsilon = nn.Buffer(torch.full((1, *shape), 1e-8))
-        self.batches = nn.Buffer(torch.tensor(0))
-
-    def update(self, batch: Tensor) -> None:
-        mean = mean_over_processes(batch.mean(0))
-        variance = mean_over_processes((batch - mean).square().mean(0))
-        self.batches.add_(1)
-        share = 1 / self.batches
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-        # ε shrinks with a feature in very small units, unless only its rounding varies.
-        varies = self.variance > 1e-10 * self.mean.square()
-        self.epsilon.copy_(self.variance.clamp(max=1e-8).where(varies, 1e-8))
-
-    def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
-        values = values - self.mean if centre else values
-        return (values * (self.variance + self.epsilon).rsqrt()).clamp(-10, 10)
-
-
-def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    weights, rate = list(agent.parameters()), args.learning_rate
+def make_optimizer(agent: Agent, args: Args) -> optim.Optimizer:
     if args.optimizer == "rmsprop":
-        return {"optimizer": optim.RMSprop(weights, rate, alpha=0.99, eps=1e-5)}
-    fused = weights[0].device.type in ("cpu", "cuda", "mps")  # one kernel for all the weights
-    return {"optimizer": optim.Adam(weights, rate, eps=1e-5, fused=fused)}
+        return optim.RMSprop(agent.parameters(), args.learning_rate, alpha=0.99, eps=1e-5)
+    return optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
 
 
-def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
+def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
     cosine = (1 + math.cos(math.pi * progress)) / 2
     scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
-    for optimizer in optimizers.values():
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * scale
 
 
 PRESETS = preset_table(

@@ -10,33 +10,28 @@ Kronecker-factored approximation".
     python algos/acktr.py --env-id CartPole-v1
     python algos/acktr.py --env-id InvertedPendulum-v5
 
-The defaults are tuned to learn in minutes: normalised inputs, a smaller network and shorter
-rollouts. --preset paper has the published settings for Atari. In every preset one optimiser
-serves the actor and the critic, and each bias is a block of its own.
-
-Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-Differs from a2c.py in: Args.learning_rate, Args.max_grad_norm, train, make_optimizers.
+One optimiser serves the actor and the critic, and each bias is a block of its own.
+Differs from a2c.py in: Args.learning_rate, Args.max_grad_norm, train, make_optimizer.
 """
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
-    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
-    sys.exit(2)
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
 from common.checkpoints import load_agent
-from common.device import autocast
+from common.device import MixedPrecision
 from common.distributed import average_gradients, mean_over_processes
-from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, preset_table
+from common.errors import UserError
+from common.flags import PRESET, RunArgs, preset_table
+from common.flags import Count, NonNegative, Positive, RolloutSteps, Share
 from common.run import Run, main
-from common.spaces import Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import numpy as np
 import torch
@@ -44,59 +39,50 @@ from torch import Tensor, nn, optim
 from torch.distributions import Categorical, Distribution, Independent, Normal
 from torch.nn import functional as F
 
-Optimizers = dict[str, optim.Optimizer]
 Loss = tuple[Tensor, dict[str, Tensor]]  # the loss, and metrics
 Samples = tuple[Tensor, Tensor, int]  # x, [rows, inputs]; g, [rows, outputs]; the batch's size
+WIDEST = 4096  # a factor's side. Its eigendecomposition takes half a minute, and grows as the cube
 
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
-    algo = "acktr"
+    algo, actions = "acktr", "multi"
     kl_clip: Positive = PRESET  # κ, the bound on a step's squared length in the Fisher metric
     damping: Positive = PRESET  # added to the Fisher matrix's eigenvalues
     fisher_batch_size: Count = PRESET  # at most this many of a rollout's steps update the factors
     refresh_updates: Count = PRESET  # updates between two eigendecompositions of the factors
-    num_steps: Count = PRESET  # steps of each env in a rollout
+    num_steps: RolloutSteps = PRESET  # steps of each env in a rollout
     gamma: Share = PRESET  # γ, the discount
     gae_lambda: Share = PRESET  # λ: 0 trusts the critic after one step, 1 only at the rollout's end
     ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
     vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
-    # Scaling
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
-    norm_reward: bool = PRESET  # divide rewards by the spread of the discounted return
-    # Optimiser
+    norm_reward: bool = PRESET  # divide rewards by the discounted return's standard deviation
     learning_rate: NonNegative = PRESET  # η at the start: the longest step that κ may allow
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
-    max_grad_norm: Positive | None = None  # clip the gradient to this length
+    max_grad_norm: Positive | None = None  # clip the gradient to this norm
 
 
 class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.spec, self.norm_obs = spec, args.norm_obs
-        self.low_precision = args.precision == "bfloat16"
-        self.obs_moments, self.return_moments = Moments(spec.obs_shape), Moments(())
-        self.encoder = make_encoder(spec, args)
+        self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
+        self.reward_scaler = RewardScaler(args.gamma)
+        self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
-        self.critic_encoder = None if spec.pixels or spec.images else make_encoder(spec, args)
-        self.actor = orthogonal(nn.Linear(args.hidden_size, spec.num_actions), gain=0.01)
-        self.critic = orthogonal(nn.Linear(args.hidden_size, 1), gain=1.0)
+        self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
+        self.actor = orthogonal(nn.Linear(size, spec.num_actions), gain=0.01)
+        self.critic = orthogonal(nn.Linear(size, 1), gain=1.0)
         if not spec.discrete:
-            # From a2c's wider σ, clipped draws pull the mean into a corner before σ can narrow.
+            # From a2c's wider σ, clipped samples pull the mean into a corner before σ can narrow.
             self.log_std = nn.Parameter(torch.full((spec.num_actions,), -1.0))
             self.low = nn.Buffer(torch.tensor(spec.action_low))
             self.high = nn.Buffer(torch.tensor(spec.action_high))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def inputs(self, obs: Tensor) -> Tensor:
-        return scale_inputs(obs, self)
+    def features(self, obs: Tensor) -> Tensor:
+        return self.torso(self.scaler(obs))
 
-    def features(self, obs: Tensor, encoder: nn.Module | None = None) -> Tensor:
-        """The actor's by default, [batch, hidden]. The output layers always run in float32."""
-        with autocast(obs, enabled=self.low_precision and self.training):
-            return (self.encoder if encoder is None else encoder)(self.inputs(obs)).float()
-
-    def policy(self, features: Tensor, obs: Tensor | None = None) -> Distribution:
+    def policy(self, features: Tensor, obs: Tensor) -> Distribution:
         """π(·|s), under any mask in `obs`. Validating its arguments would wait for the device."""
         if not self.spec.discrete:
             normal = Normal(self.actor(features), self.log_std.exp(), validate_args=False)
@@ -105,28 +91,15 @@ class Agent(nn.Module):
         choice = Categorical(logits=logits, validate_args=False)
         return Independent(choice, 1, validate_args=False) if self.spec.branches else choice
 
-    def draw(self, features: Tensor, obs: Tensor | None = None) -> Tensor:
-        """Actions from π(·|s): `policy(features).sample()`, in far fewer operations."""
-        outputs = self.actor(features)
-        if not self.spec.discrete:
-            return outputs + self.log_std.exp() * torch.randn_like(outputs)
-        noisy = outputs - torch.empty_like(outputs).exponential_().log()  # the Gumbel-max trick
-        return allowed_logits(noisy, obs, self.spec).argmax(-1)
-
     def values(self, obs: Tensor, features: Tensor | None = None) -> Tensor:
-        """V(s), [batch]. Given the actor's features, a shared encoder need not run again."""
-        if features is None or self.critic_encoder is not None:
-            features = self.features(obs, self.critic_encoder)
-        return self.critic(features)[:, 0]
-
-    def to_env(self, actions: Tensor) -> Tensor:
-        return fit_to_space(actions, self)
+        """V(s), [batch]. Given the actor's features, a shared torso need not run again."""
+        if self.critic_torso is not None:
+            features = self.critic_torso(self.scaler(obs))
+        return self.critic(self.features(obs) if features is None else features)[:, 0]
 
     def act(self, obs: Tensor) -> Tensor:
         """The likeliest actions, ready for the env."""
-        return self.to_env(self.policy(self.features(obs), obs).mode)
-
-    forward = act  # what torch.export traces
+        return to_env(self.policy(self.features(obs), obs).mode, self)
 
 
 def gae(
@@ -152,7 +125,7 @@ class Rollout(NamedTuple):
     """--num-steps of every env, flattened to [steps * envs, ...]."""
 
     obs: Tensor
-    actions: Tensor  # as drawn, before any clipping
+    actions: Tensor  # as sampled, before any clipping
     advantages: Tensor
     returns: Tensor  # the critic's targets
 
@@ -215,7 +188,7 @@ class KFAC(optim.Optimizer):
 
     def natural_gradient(self, weight: Tensor, gradient: Tensor) -> Tensor:
         """v, where (S ⊗ A + damping) v = ∇. In the factors' eigenbases that is a division."""
-        state, damping = self.state[weight], self.param_groups[0]["damping"]
+        state, damping = self.state[weight], self.defaults["damping"]
         left, right = state["S vectors"], state["A vectors"]
         rotated = left.T @ gradient.reshape(len(weight), -1) @ right  # [outputs, inputs]
         scaled = rotated / (state["S values"].outer(state["A values"]) + damping)
@@ -223,98 +196,85 @@ class KFAC(optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        group = self.param_groups[0]
-        weights, rate = group["params"], group["lr"]
-        naturals = [self.natural_gradient(weight, weight.grad) for weight in weights]
-        products = [(v * weight.grad).sum() for v, weight in zip(naturals, weights, strict=True)]
-        length = rate**2 * torch.stack(products).sum().abs()  # of the step η v, squared
-        scale = (group["kl_clip"] / length).sqrt().clamp(max=1)  # ν
-        for weight, natural in zip(weights, naturals, strict=True):
+        moves = [  # each weight, its learning rate η, and v
+            (weight, group["lr"], self.natural_gradient(weight, weight.grad))
+            for group in self.param_groups
+            for weight in group["params"]
+        ]
+        products = [lr**2 * (natural * weight.grad).sum() for weight, lr, natural in moves]
+        length = torch.stack(products).sum().abs()  # of the step η v, squared
+        scale = (self.defaults["kl_clip"] / length).sqrt().clamp(max=1)  # ν
+        for weight, lr, natural in moves:
             momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-            weight.sub_(rate * momentum.lerp_(scale * natural, 0.1))
+            weight.sub_(lr * momentum.lerp_(scale * natural, 0.1))
 
 
 def update(
-    agent: Agent,
-    optimizer: optim.Optimizer,
-    batch: Rollout,
-    args: Args,
-    loss_fn: Callable[..., Loss] = compute_loss,
+    agent: Agent, optimizer: optim.Optimizer, batch: Rollout, args: Args
 ) -> dict[str, Tensor]:
     """One gradient step. Returns metrics."""
-    loss, metrics = loss_fn(agent, batch, args)
+    loss, metrics = compute_loss(agent, batch, args)
     loss.backward()
-    average_gradients(agent)
+    average_gradients(agent)  # over torchrun's processes, if there are several
     if args.max_grad_norm:
-        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], args.max_grad_norm)
+        nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
     return metrics
 
 
 @torch.no_grad()
-def collect(
-    run: Run[Args], agent: Agent, obs: Tensor, discounted: np.ndarray
-) -> tuple[Rollout, Tensor]:
-    """Play a rollout from `obs`. Returns it, and the observations to go on from.
-
-    `discounted` is each env's discounted sum of rewards so far, and is kept up in place.
-    """
-    args, played, outcomes, final_values = run.args, [], [], {}
+def collect(run: Run[Args], agent: Agent, obs: Tensor) -> tuple[Rollout, Tensor]:
+    """Play a rollout from `obs`. Returns it, and the observations to go on from."""
+    args, played, outcomes, timed_out = run.args, [], [], {}
     for t in range(args.num_steps):
         features = agent.features(obs)
-        actions = agent.draw(features, obs)
-        run.envs.send(agent.to_env(actions))
-        played.append((obs, features, actions))
-        step = run.envs.recv()
+        actions = agent.policy(features, obs).sample()
+        step = run.envs.step(to_env(actions, agent))
         run.record(step)
-        discounted[:] = args.gamma * discounted + step.reward
-        outcomes.append((step.reward, discounted.copy(), step.terminal, step.done))
-        discounted[step.done] = 0
-        if (step.done & ~step.terminal).any():  # after a time limit, `step.obs` is a new episode's
-            final_values[t] = agent.values(step.next_obs)
+        played.append((obs, features, actions))
+        outcomes.append((step.reward, step.terminal, step.done))
+        if (step.done & ~step.terminal).any():
+            timed_out[t] = step.next_obs
         obs = step.obs
-        if run.stopping():
+        if run.stopping():  # as after Ctrl-C
             break
 
-    all_obs, features, actions = (torch.cat(column) for column in zip(*played, strict=True))
-    rewards, sums, terminal, done = (
-        torch.from_numpy(np.stack(column)).to(run.device) for column in zip(*outcomes, strict=True)
-    )
-    values = agent.values(all_obs, features).view_as(rewards)  # [steps, envs], all in one pass
+    # From a tuple for each step to a tensor for each field
+    all_obs, features, actions = map(torch.cat, zip(*played, strict=True))
+    arrays = map(np.stack, zip(*outcomes, strict=True))  # [steps, envs]
+    rewards, terminal, done = (torch.as_tensor(x, device=run.device) for x in arrays)
+    values = agent.values(all_obs, features).view_as(rewards)
     next_values = torch.cat([values[1:], agent.values(obs)[None]])
-    for t, true_values in final_values.items():
-        next_values[t] = true_values
+    for t, final_obs in timed_out.items():  # after a time limit, the next row is a new episode's
+        next_values[t] = agent.values(final_obs)
     if args.norm_reward:
-        agent.return_moments.update(sums.flatten())
-        rewards = agent.return_moments.standardise(rewards, centre=False)
-    advantages = gae(rewards, values, next_values, terminal, done, args)
-    returns = advantages + values
-    return Rollout(all_obs, actions, advantages.flatten(), returns.flatten()), obs
+        agent.reward_scaler.update(rewards, done)
+        rewards = agent.reward_scaler(rewards)
+    advantages = gae(rewards, values, next_values, terminal, done, args).flatten()
+    return Rollout(all_obs, actions, advantages, advantages + values.flatten()), obs
 
 
 def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="multi") as run:
+    with Run(args, PRESETS, actions=args.actions) as run:
         args, spec = run.args, run.envs.spec
         agent = Agent(spec, args).to(run.device)
-        optimizers = make_optimizers(agent, args)
-        obs = run.start(agent=agent, **optimizers)
-        learn = run.compile_update(update)  # with --compile, all of it becomes one graph
-        discounted = np.zeros(args.num_envs, np.float32)
+        optimizer = make_optimizer(agent, args)
+        obs = run.start(agent=agent, optimizer=optimizer)
+        learn = run.compile_update(update)  # which is `update` itself, without --compile
 
         while run.running():
-            anneal(optimizers, run.progress, args)
-            rollout, obs = collect(run, agent, obs, discounted)
-            if run.stopping():
+            anneal(run.progress, args, optimizer)
+            rollout, obs = collect(run, agent, obs)
+            if run.stopping():  # a rollout that was cut short is not learned from
                 continue
             latest = slice(-args.fisher_batch_size, None)
             samples = fisher_samples(agent, rollout.obs[latest], rollout.actions[latest])
-            optimizers["optimizer"].observe(samples, args.refresh_updates)
-            run.log(learn(agent, optimizers["optimizer"], rollout, args))
+            optimizer.observe(samples, args.refresh_updates)
+            run.log(learn(agent, optimizer, rollout, args))
             run.log({"losses/explained_variance": explained_variance(rollout)})
-            if args.norm_obs:  # only now, so that the update saw the inputs that the actor saw
-                agent.obs_moments.update(obs.float() if spec.pixels else rollout.obs)
-
+            # Only now, so that the update saw the inputs that the actor saw
+            agent.scaler.update(obs if spec.pixels else rollout.obs)
         return run.finish()
 
 
@@ -360,20 +320,8 @@ def eigen(factor: Tensor) -> tuple[Tensor, Tensor]:
     return values.clamp(min=0).to(factor), vectors.to(factor).contiguous()
 
 
-def scale_inputs(obs: Tensor, agent: Agent) -> Tensor:
-    """Most pixels never change, so their variance is no use as a scale: they lose only the mean."""
-    spec, moments, scale = agent.spec, agent.obs_moments, 1 / 64 if agent.norm_obs else 1 / 255
-    if spec.pixels:
-        dtype = torch.bfloat16 if agent.low_precision and agent.training else torch.float32
-        return (-scale * moments.mean).to(dtype).add(obs, alpha=scale)
-    inputs = moments.standardise(obs) if agent.norm_obs else obs
-    if pixels := sum(math.prod(shape) for shape in spec.images):
-        inputs = torch.cat([scale * (obs - moments.mean)[:, :pixels], inputs[:, pixels:]], dim=1)
-    return inputs[:, : -spec.mask_size] if spec.mask_size else inputs
-
-
-def allowed_logits(outputs: Tensor, obs: Any, spec: Spec) -> Tensor:
-    """[batch, choices], or [batch, branches, choices]. What the mask forbids gets no chance."""
+def allowed_logits(outputs: Tensor, obs: Tensor, spec: Spec) -> Tensor:
+    """[batch, choices], or for a MultiDiscrete [batch, parts, choices]. A mask ends `obs`."""
     if spec.mask_size:
         outputs = outputs.masked_fill(obs[:, -spec.mask_size :] == 0, -1e9)
     if not spec.branches:
@@ -382,7 +330,7 @@ def allowed_logits(outputs: Tensor, obs: Any, spec: Spec) -> Tensor:
     return torch.stack([F.pad(x, (0, widest - x.shape[1]), value=-1e9) for x in parts], dim=1)
 
 
-def fit_to_space(actions: Tensor, agent: Agent) -> Tensor:
+def to_env(actions: Tensor, agent: Agent) -> Tensor:
     """Count from each start, or stretch [-1, 1] over each finite range and clip to the bounds."""
     spec = agent.spec
     if spec.branches:
@@ -396,89 +344,65 @@ def fit_to_space(actions: Tensor, agent: Agent) -> Tensor:
     return actions.reshape(-1, *spec.action_shape)
 
 
-def make_encoder(spec: Spec, args: Args) -> nn.Sequential:
-    """Observations to --hidden-size features: two tanh layers, or convolutions for images."""
-    layers, size, hidden = nn.Sequential(), spec.obs_shape[0], args.hidden_size
-    if spec.images:
-        return layers.append(MixedEncoder(spec, args))
-    if not spec.pixels:
-        size -= spec.mask_size
+def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
+    """Scaled observations to features, and how many. Images go through convolutions first."""
+    packed = scaler.spec.images
+    layers = [DictTorso(scaler, args)] if packed else make_layers(scaler.shape, args)
+    return MixedPrecision(args.precision, *layers), args.hidden_size
+
+
+def make_layers(shape: tuple[int, ...], args: Args) -> nn.Sequential:
+    layers, size, hidden = nn.Sequential(), shape[0], args.hidden_size
+    if len(shape) == 1:
         first, second = orthogonal(nn.Linear(size, hidden)), orthogonal(nn.Linear(hidden, hidden))
-        return nn.Sequential(first, nn.Tanh(), second, nn.Tanh())
-    widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
-    shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
-    if min(spec.obs_shape[1:]) < 36:  # too small for those strides
-        shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
-    for width, shape in zip(widths, shapes, strict=True):
-        layers.extend([orthogonal(nn.Conv2d(size, width, *shape)), nn.ReLU(inplace=True)])
-        size = width
-    size = layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
-    layers.append(orthogonal(nn.Linear(size, hidden)))
-    if args.network == "small":
-        layers.append(nn.LayerNorm(hidden))
-    return layers.append(nn.ReLU())
+        return layers.extend([first, nn.Tanh(), second, nn.Tanh()])
+    first, rest = (32, 64) if args.network == "nature" else (16, 32)
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    if min(shape[1:]) < 36:  # too small for those strides
+        plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
+    for filters, *window in plan:
+        layers.extend([orthogonal(nn.Conv2d(size, filters, *window)), nn.ReLU(inplace=True)])
+        size = filters
+    size = layers.append(nn.Flatten())(torch.zeros(1, *shape)).numel()
+    norm = nn.LayerNorm(hidden) if args.network == "small" else nn.Identity()
+    return layers.extend([orthogonal(nn.Linear(size, hidden)), norm, nn.ReLU()])
 
 
-class MixedEncoder(nn.Module):
-    """For images packed before a vector: an encoder for each of them, then a layer over all."""
+class DictTorso(nn.Module):
+    """For a Dict's images, packed before its vector: layers for each part, then one over all."""
 
-    def __init__(self, spec: Spec, args: Args) -> None:
+    def __init__(self, scaler: Scaler, args: Args) -> None:
         super().__init__()
-        rest = spec.obs_shape[0] - spec.mask_size - sum(math.prod(shape) for shape in spec.images)
-        self.shapes = [*spec.images, (rest,)] if rest else [*spec.images]
-        parts = [Spec(obs_shape=shape, num_actions=spec.num_actions) for shape in self.shapes]
-        self.encoders = nn.ModuleList(make_encoder(part, args) for part in parts)
-        self.joint = orthogonal(nn.Linear(len(parts) * args.hidden_size, args.hidden_size))
+        rest = scaler.shape[0] - sum(map(math.prod, images := scaler.spec.images))
+        self.shapes = [*images, (rest,)] if rest else [*images]
+        self.parts = nn.ModuleList(make_layers(shape, args) for shape in self.shapes)
+        self.joint = orthogonal(nn.Linear(len(self.parts) * args.hidden_size, args.hidden_size))
 
     def forward(self, inputs: Tensor) -> Tensor:
         pieces = inputs.split([math.prod(shape) for shape in self.shapes], dim=1)
-        parts = zip(self.encoders, pieces, self.shapes, strict=True)
-        features = [encoder(piece.unflatten(1, shape)) for encoder, piece, shape in parts]
+        parts = zip(self.parts, pieces, self.shapes, strict=True)
+        features = [layers(piece.unflatten(1, shape)) for layers, piece, shape in parts]
         return self.joint(torch.cat(features, dim=1)).relu()
 
 
-def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, gain)
+def orthogonal(layer: nn.Module, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.get_parameter("weight"), gain)
     nn.init.zeros_(layer.get_parameter("bias"))
     return layer
 
 
-class Moments(nn.Module):
-    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(1, *shape))
-        self.variance = nn.Buffer(torch.ones(1, *shape))
-        self.epsilon = nn.Buffer(torch.full((1, *shape), 1e-8))
-        self.batches = nn.Buffer(torch.tensor(0))
-
-    def update(self, batch: Tensor) -> None:
-        mean = mean_over_processes(batch.mean(0))
-        variance = mean_over_processes((batch - mean).square().mean(0))
-        self.batches.add_(1)
-        share = 1 / self.batches
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-        # ε shrinks with a feature in very small units, unless only its rounding varies.
-        varies = self.variance > 1e-10 * self.mean.square()
-        self.epsilon.copy_(self.variance.clamp(max=1e-8).where(varies, 1e-8))
-
-    def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
-        values = values - self.mean if centre else values
-        return (values * (self.variance + self.epsilon).rsqrt()).clamp(-10, 10)
-
-
-def make_optimizers(agent: Agent, args: Args) -> dict[str, Any]:
+def make_optimizer(agent: Agent, args: Args) -> KFAC:
+    if (widest := max(max(len(x), x[0].numel()) for x in agent.parameters())) > WIDEST:
+        raise UserError(f"K-FAC takes layers up to {WIDEST:,} wide, not {widest:,}: use a2c or ppo")
     settings = {"lr": args.learning_rate, "kl_clip": args.kl_clip, "damping": args.damping}
-    return {"optimizer": KFAC(agent.parameters(), settings)}
+    return KFAC(agent.parameters(), settings)
 
 
-def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
+def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
     cosine = (1 + math.cos(math.pi * progress)) / 2
     scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
-    for optimizer in optimizers.values():
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * scale
 
 
 def explained_variance(rollout: Rollout) -> Tensor:

@@ -2,7 +2,7 @@
 
 From dqn.py, each action's one value becomes a softmax over evenly spaced returns, the atoms. The
 target r + γ Z(s', a*) falls between atoms, so it is projected back onto them, and the loss is the
-cross-entropy. A step's priority is its KL divergence. Rainbow is this file with --double
+cross-entropy. A transition's priority is its KL divergence. Rainbow is this file with --double
 --dueling --noisy --per --n-step 3.
 
 Paper: Bellemare et al. 2017, "A distributional perspective on reinforcement learning".
@@ -10,100 +10,83 @@ Paper: Bellemare et al. 2017, "A distributional perspective on reinforcement lea
     python algos/c51.py --env-id CartPole-v1
     python algos/c51.py --env-id Pong --n-step 3 --per
 
-The defaults are tuned to learn in minutes: a smaller network, AdamW, a falling learning rate and
-far fewer steps. --preset paper has the published settings.
-
-Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-Differs from dqn.py in: Args.check, Agent.q_values, compute_targets, compute_loss, report.
+Differs from dqn.py in: Agent.q_values, compute_targets, compute_loss, train, check_flags.
 """
 
 import copy
 import math
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
-    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
-    sys.exit(2)
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
 from common.checkpoints import load_agent
-from common.device import autocast
-from common.distributed import average_gradients, mean_over_processes
+from common.device import MixedPrecision
+from common.distributed import average_gradients
 from common.errors import UserError
-from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole, preset_table
+from common.flags import PRESET, BatchSize, Count, Few, Interval
+from common.flags import NonNegative, Positive, Resumable, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
-from common.spaces import Spec
+from common.spaces import Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
 from torch.nn import functional as F
 
 Optimizers = dict[str, optim.Optimizer]
-Loss = tuple[Tensor, Tensor, dict[str, Tensor]]  # the loss, each step's priority, and metrics
+Loss = tuple[Tensor, Tensor, dict[str, Tensor]]  # the loss, each transition's priority, and metrics
 
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
-    algo = "c51"
-    n_atoms: Count = PRESET  # returns on the grid
+    algo, actions, overlaps = "c51", "discrete", True
+    n_atoms: Few = PRESET  # returns on the grid
     v_min: float = PRESET  # the lowest of them
     v_max: float = PRESET  # the highest
     gamma: Share = PRESET  # γ, the discount
     target_network_frequency: Count = PRESET  # steps between moves of the target network
     tau: Share = 1.0  # how far each move goes; 1 is a copy
-    # Extensions
     double: bool = False  # the online network picks the next action, and the target values it
     dueling: bool = False  # separate streams for the state's value and the actions' advantages
     noisy: bool = False  # after the warm-up, explore with noisy weights in place of ε
-    per: bool = False  # prioritized replay: draw steps with large errors more often
-    per_alpha: Share = PRESET  # α: 0 draws evenly, 1 in proportion to priority
+    per: bool = False  # prioritized replay: sample transitions with large errors more often
+    per_alpha: Share = PRESET  # α: 0 samples uniformly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
-    n_step: Count = 1  # rewards to sum before bootstrapping
-    # Exploration
+    n_step: Few = 1  # rewards to sum before bootstrapping
     start_e: Share = 1.0  # ε, the chance of a random action, at step 0
     end_e: Share = PRESET  # ε from --exploration-steps on
     exploration_steps: Count = PRESET  # steps over which ε falls
-    eval_epsilon: Share = PRESET  # ε in evaluation
-    # Replay
-    buffer_size: Count = PRESET  # steps that each process's replay holds
-    buffer_device: Literal["auto", "cpu"] = "auto"  # auto keeps the replay on --device
-    batch_size: Count = PRESET  # steps in each process's share of an update
+    eval_epsilon: Resumable[Share] = PRESET  # ε in evaluation
+    buffer_size: Count = PRESET  # transitions that each process's replay holds
+    buffer_device: Resumable[Literal["auto", "cpu"]] = "auto"  # auto keeps the replay on --device
+    batch_size: BatchSize = PRESET  # transitions that each process samples for an update
     learning_starts: Whole = PRESET  # steps of random play before the first update
-    train_frequency: Positive = PRESET  # steps between updates; 0.5 is two updates a step
-    # Optimiser
+    train_frequency: Interval = PRESET  # steps between updates; 0.5 is two updates a step
     optimizer: Literal["adam", "rmsprop"] = PRESET  # AdamW, or centred RMSprop
     optimizer_eps: Positive = PRESET  # added to the optimiser's denominator
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
     weight_decay: NonNegative = PRESET  # AdamW's, per unit of learning rate
 
-    def check(self) -> None:
-        super().check()
-        self.only_if(self.per, "without --per", "per_alpha", "per_beta")
-        self.only_if(not self.noisy, "with --noisy", "start_e", "end_e", "exploration_steps")
-        falls = self.exploration_steps > self.learning_starts
-        self.only_if(falls, "when --exploration-steps ends within the warm-up", "start_e")
-        self.only_if(self.optimizer == "adam", "with RMSprop", "weight_decay")
-        if self.v_min >= self.v_max or self.n_atoms < 2:
-            raise UserError("the grid needs --v-min below --v-max, and --n-atoms of 2 or more")
-
 
 class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.num_actions, self.first_action = spec.num_actions, spec.first_action
-        self.torso = Torso(spec, args)
-        self.head = Head(self.torso.size, spec.num_actions, args.n_atoms, args)
+        self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
+        self.scaler = Scaler(spec, halve=tiny, standardise=not nature, warm_up=True)
+        self.torso, size = make_torso(self.scaler, args)
+        self.head = Head(size, spec.num_actions, args.n_atoms, args)
         self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms))
+
+    def features(self, obs: Tensor) -> Tensor:
+        return self.torso(self.scaler(obs))
 
     def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Returns and their probabilities, each [batch, actions, atoms]."""
-        probabilities = self.head(self.torso(obs)).softmax(2)
+        probabilities = self.head(self.features(obs)).softmax(2)
         return self.atoms.expand_as(probabilities), probabilities
 
     def q_values(self, obs: Tensor) -> Tensor:
@@ -114,10 +97,8 @@ class Agent(nn.Module):
         return self.q_values(obs).argmax(1)
 
     def act(self, obs: Tensor) -> Tensor:
-        """The best actions, numbered as the env numbers them."""
-        return self.greedy(obs) + self.first_action
-
-    forward = act  # what torch.export traces
+        """The best actions. An env may number them from other than 0."""
+        return self.greedy(obs) + self.spec.first_action
 
 
 @torch.no_grad()
@@ -142,10 +123,10 @@ def project(returns: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
 
 def compute_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> Loss:
     targets = compute_targets(agent, target, batch, args)
-    logits = pick(agent.head(agent.torso(batch.obs)), batch.actions)  # [batch, atoms]
+    logits = pick(agent.head(agent.features(batch.obs)), batch.actions)  # [batch, atoms]
     log_probabilities = logits.log_softmax(1)
     losses = -(targets * log_probabilities).sum(1)  # [batch]
-    priorities = losses.detach() + targets.xlogy(targets).sum(1)  # less the target's entropy
+    priorities = losses.detach() + targets.xlogy(targets).sum(1)  # KL: add Σ p log p
     metrics = {
         "losses/q_values": expectation(agent.atoms, log_probabilities.detach().exp()).mean(),
         "losses/edge_mass": (targets[:, 0] + targets[:, -1]).mean(),
@@ -154,19 +135,14 @@ def compute_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> Loss:
 
 
 def update(
-    agent: Agent,
-    target: Agent,
-    optimizers: Optimizers,
-    batch: Batch,
-    args: Args,
-    loss_fn: Callable[..., Loss] = compute_loss,
+    agent: Agent, target: Agent, optimizers: Optimizers, batch: Batch, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """One gradient step. Returns the batch's new priorities, and metrics."""
     if args.noisy:
         resample_noise(agent, target)
-    loss, priorities, metrics = loss_fn(agent, target, batch, args)
+    loss, priorities, metrics = compute_loss(agent, target, batch, args)
     loss.backward()
-    average_gradients(agent)
+    average_gradients(agent)  # over torchrun's processes, if there are several
     for optimizer in optimizers.values():
         optimizer.step()
         optimizer.zero_grad()
@@ -177,37 +153,40 @@ def update(
 def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
+    for old, new in zip(target.buffers(), agent.buffers(), strict=True):
+        old.copy_(new)
 
 
-def epsilon_at(step: int, args: Args) -> float:
-    if step < args.learning_starts:
+def epsilon_at(steps_done: int, args: Args) -> float:
+    if steps_done < args.learning_starts:
         return 1.0
-    if args.noisy:
-        return 0.0
-    return args.start_e + (args.end_e - args.start_e) * min(1.0, step / args.exploration_steps)
+    fallen = min(1.0, steps_done / args.exploration_steps)
+    return 0.0 if args.noisy else args.start_e + (args.end_e - args.start_e) * fallen
 
 
 @torch.no_grad()
 def explore(agent: Agent, obs: Tensor, epsilon: float, args: Args) -> Tensor:
-    """ε-greedy action indices, drawn apart for each env."""
-    actions = torch.randint(agent.num_actions, (len(obs),), device=obs.device)
+    """ε-greedy actions, sampled separately for each env."""
+    at_random = torch.randint(agent.spec.num_actions, (len(obs),), device=obs.device)
     if epsilon == 1:
-        return actions
+        return at_random
     if args.noisy:
         resample_noise(agent)
-    return actions.where(torch.rand(len(obs), device=obs.device) < epsilon, agent.greedy(obs))
+    explores = torch.rand(len(obs), device=obs.device) < epsilon
+    return torch.where(explores, at_random, agent.greedy(obs))
 
 
 def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="discrete") as run:
+    with Run(args, PRESETS, actions=args.actions, check=check_flags) as run:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
+        target.scaler = agent.scaler
         optimizers = make_optimizers(agent, args)
-        replay = Replay.from_flags(envs, args, shrink=agent.torso.shrink)
+        replay = Replay.from_flags(envs, args, shrink=agent.scaler.shrink)  # to save memory
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
 
-        @run.compile_update  # with --compile, all of this becomes one graph
+        @run.compile_update  # which does nothing without --compile
         def learn(beta: float) -> dict[str, Tensor]:
             batch = replay.sample(args.batch_size, beta=beta)
             priorities, metrics = update(agent, target, optimizers, batch, args)
@@ -218,16 +197,16 @@ def train(args: Args) -> dict[str, Any]:
             epsilon = epsilon_at(run.step, args)
             run.log({"charts/epsilon": epsilon})
             actions = explore(agent, obs, epsilon, args)
-            envs.send(actions + agent.first_action)  # the emulators run while we learn
+            envs.send(actions + envs.spec.first_action)  # half of `envs.step`: they run as we learn
 
             if run.step < args.learning_starts or not replay.ready:
-                agent.torso.watch(obs)
-                target.torso.watch(obs)
+                agent.scaler.update(obs)  # its statistics come from the warm-up
             else:
-                anneal(optimizers, run.progress, args)
-                beta = args.per_beta + (1 - args.per_beta) * run.progress
-                for _ in range(run.due(args.train_frequency)):
-                    report(run, learn(beta))
+                anneal(run.progress, args, *optimizers.values())
+                for _ in range(run.due(args.train_frequency)):  # with many envs, maybe several
+                    run.log(learn(args.per_beta + (1 - args.per_beta) * run.progress))
+                if run.logged.get("losses/edge_mass", 0.0) > 0.1 + 2 / args.n_atoms:
+                    run.warn("returns are piling up at an edge: widen --v-min and --v-max")
                 for _ in range(run.due(args.target_network_frequency)):
                     move_target(target, agent, args.tau)
 
@@ -235,7 +214,6 @@ def train(args: Args) -> dict[str, Any]:
             replay.add(obs, actions, step)
             run.record(step)
             obs = step.obs
-
         return run.finish()
 
 
@@ -243,134 +221,82 @@ def train(args: Args) -> dict[str, Any]:
 
 
 def pick(values: Tensor, actions: Tensor) -> Tensor:
-    """Each row's entry for its action: [batch, actions, ...] to [batch, ...]."""
-    index = actions.view(-1, *[1] * (values.ndim - 1)).expand(-1, 1, *values.shape[2:])
-    return values.gather(1, index).squeeze(1)
+    """values[i, actions[i]] for each row i: [batch, actions, ...] to [batch, ...]."""
+    return values.take_along_dim(actions.view(-1, *[1] * (values.ndim - 1)), 1).squeeze(1)
 
 
 def expectation(returns: Tensor, probabilities: Tensor) -> Tensor:
     return (returns * probabilities).sum(-1)
 
 
-class Torso(nn.Module):
-    """Observations to features: one layer for vectors, convolutions for images."""
+def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
+    """Scaled observations to features, and how many. Images go through convolutions first."""
+    layers, size, nature = MixedPrecision(args.precision), scaler.shape[0], args.network == "nature"
+    if args.network == "mlp":
+        return layers.extend(normed_layer(size, args.hidden_size)), args.hidden_size
+    first, rest = (32, 64) if nature else (16, 32)
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    if min(scaler.shape[1:]) < 36:  # too small for those strides
+        plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
+    elif scaler.halves:  # --network tiny
+        plan = [(32, 6, 3, 0), (32, 3, 2, 0)]
+    conv = MotionConv if scaler.spec.stack > 1 and not nature else nn.Conv2d
+    for filters, *window in plan:
+        layers.extend([conv(size, filters, *window), nn.ReLU(inplace=True)])
+        size, conv = filters, nn.Conv2d
+    size = layers.append(nn.Flatten())(torch.zeros(1, *scaler.shape)).numel()
+    if not nature:
+        layers, size = layers.extend(normed_layer(size, 256)), 256
+    for layer in layers:  # from torch's default weights, a high learning rate kills most units
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            orthogonal(layer, gain=math.sqrt(2) if nature else 1.0)
+    return layers, size
 
-    def __init__(self, spec: Spec, args: Args) -> None:
-        super().__init__()
-        self.network, self.low_precision = args.network, args.precision == "bfloat16"
-        self.layers = nn.Sequential()
-        self.size = spec.obs_shape[0]
-        self.tuned = args.network in ("small", "tiny")
-        halves = args.network == "tiny" and min(spec.obs_shape[1:]) >= 80
-        self.full_width = spec.obs_shape[2] if halves else None
-        if spec.pixels:
-            blank = self.shrink(torch.zeros(1, *spec.obs_shape, dtype=torch.uint8)).float()
-            widths = [32, 64, 64] if args.network == "nature" else [16, 32, 32]
-            shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
-            if min(spec.obs_shape[1:]) < 36:  # too small for those strides
-                shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
-            if halves:
-                widths, shapes = [32, 32], [(6, 3, 0), (3, 2, 0)]
-            conv = MotionConv if self.tuned and spec.stack > 1 else nn.Conv2d
-            for width, shape in zip(widths, shapes, strict=True):
-                self.layers.extend([conv(self.size, width, *shape), nn.ReLU(inplace=True)])
-                self.size, conv = width, nn.Conv2d
-            self.size = self.layers.append(nn.Flatten())(blank).numel()
-            self.offset = nn.Buffer(blank)  # minus the mean image
-        else:
-            self.mean = nn.Buffer(torch.zeros(self.size))
-            self.variance = nn.Buffer(torch.ones(self.size))
-            self.zoom = nn.Buffer(torch.zeros(self.size))  # on features in very small units
-        self.watched = nn.Buffer(torch.zeros(()))
-        if args.network != "nature":
-            width = 256 if spec.pixels else args.hidden_size
-            self.layers.extend([nn.Linear(self.size, width), nn.LayerNorm(width), nn.ReLU()])
-            self.size = width
-        if spec.pixels:  # from torch's default weights, a high learning rate kills most units
-            for layer in self.layers:
-                if isinstance(layer, nn.Conv2d | nn.Linear):
-                    nn.init.orthogonal_(layer.weight, 1 if self.tuned else math.sqrt(2))
-                    nn.init.zeros_(layer.get_parameter("bias"))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def shrink(self, frames: Tensor) -> Tensor:
-        """tiny sees the mean of each 2×2 pixels. The replay stores that, so may have done it."""
-        if frames.shape[-1] != self.full_width:
-            return frames
-        quarters = frames >> 2  # in bytes, this is four times as fast as avg_pool2d
-        rows = quarters[:, :, :-1:2] + quarters[:, :, 1::2]
-        return rows[..., :-1:2] + rows[..., 1::2]
+def normed_layer(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
 
-    def watch(self, obs: Tensor) -> None:
-        """Learn from the warm-up what is usual, so that `forward` can make the rest stand out."""
-        mean = mean_over_processes(self.shrink(obs).float().mean(0))
-        share = 1 / self.watched.add_(1)
-        if self.tuned:
-            self.offset.lerp_(mean / -64, share)
-        elif self.network == "mlp":
-            variance = mean_over_processes((obs - mean).square().mean(0))
-            self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-            self.mean.lerp_(mean, share)
-            tiny = (self.variance > 0) & (self.variance < 1e-4)
-            self.zoom.copy_(self.variance.rsqrt().where(tiny, 0) / 3)
 
-    def forward(self, obs: Tensor) -> Tensor:
-        bfloat16 = self.low_precision and self.training
-        if self.network == "mlp":  # ε keeps a feature that barely moved from growing over tenfold
-            zoomed = ((obs - self.mean) * self.zoom).clamp(-10, 10)
-            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01) + zoomed
-        else:
-            offset = self.offset.bfloat16() if bfloat16 else self.offset
-            obs = offset.add(self.shrink(obs), alpha=1 / 64 if self.tuned else 1 / 255)
-        with autocast(obs, enabled=bfloat16):
-            return self.layers(obs)
+def orthogonal(layer: nn.Module, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.get_parameter("weight"), gain)
+    nn.init.zeros_(layer.get_parameter("bias"))
+    return layer
 
 
 class MotionConv(nn.Conv2d):
-    """Weighs what differs between stacked frames by 2, and what they share by 1/2."""
+    """Sees each stacked frame as 2 (frame - their mean) + mean / 2, so that motion stands out."""
 
     def forward(self, frames: Tensor) -> Tensor:
-        weight = 2 * self.weight - 1.5 * self.weight.mean(1, keepdim=True)
+        weight = 2 * self.weight - 1.5 * self.weight.mean(1, keepdim=True)  # cheaper than on frames
         return F.conv2d(frames, weight, self.bias, self.stride, self.padding)
 
 
 class Head(nn.Module):
-    """Features to `atoms` numbers for each action: [..., features] to [..., actions, atoms]."""
+    """Features to `outputs` numbers for each action: [..., features] to [..., actions, outputs]."""
 
-    def __init__(self, features: int, actions: int, atoms: int, args: Args) -> None:
+    def __init__(self, features: int, actions: int, outputs: int, args: Args) -> None:
         super().__init__()
-        self.shape = (actions, atoms)
-        self.advantage = Stream(features, actions * atoms, args)
-        self.value = Stream(features, atoms, args) if args.dueling else None
+        self.shape = (actions, outputs)
+        self.action_stream = make_stream(features, actions * outputs, args)
+        self.state_stream = make_stream(features, outputs, args) if args.dueling else None
 
     def forward(self, features: Tensor) -> Tensor:
-        advantages = self.advantage(features).unflatten(-1, self.shape)
-        if self.value is None:
-            return advantages
-        values = self.value(features)[..., None, :]
-        return values + advantages - advantages.mean(-2, keepdim=True)  # Wang et al. 2016
+        by_action = self.action_stream(features).unflatten(-1, self.shape)
+        if self.state_stream is None:
+            return by_action
+        advantages = by_action - by_action.mean(-2, keepdim=True)
+        return self.state_stream(features)[..., None, :] + advantages  # Wang et al. 2016
 
 
-class Stream(nn.Module):
-    """A hidden layer, then an output layer that always runs in float32."""
-
-    def __init__(self, inputs: int, outputs: int, args: Args) -> None:
-        super().__init__()
-        linear = NoisyLinear if args.noisy else nn.Linear
-        self.hidden = linear(inputs, args.hidden_size)
-        self.output = linear(args.hidden_size, outputs)
-        if args.network == "nature":
-            nn.init.orthogonal_(self.hidden.weight, math.sqrt(2))
-            nn.init.zeros_(self.hidden.bias)
-        if args.network != "mlp":  # no opinion at first, for the targets to echo
-            nn.init.zeros_(self.output.weight)
-            nn.init.constant_(self.output.bias, 1e-3)  # from 0, nothing moves until a reward comes
-        self.low_precision = args.precision == "bfloat16"
-
-    def forward(self, features: Tensor) -> Tensor:
-        with autocast(features, enabled=self.low_precision and self.training):
-            hidden = self.hidden(features).relu()
-        return self.output(hidden.float())
+def make_stream(inputs: int, outputs: int, args: Args) -> nn.Module:
+    linear = NoisyLinear if args.noisy else nn.Linear
+    hidden, output = linear(inputs, args.hidden_size), linear(args.hidden_size, outputs)
+    if args.network == "nature":
+        orthogonal(hidden)
+    if args.network != "mlp":  # random first values would be bootstrapped from for long
+        nn.init.zeros_(output.weight)
+        nn.init.constant_(output.bias, 1e-3)  # from 0, nothing moves until a reward comes
+    return nn.Sequential(MixedPrecision(args.precision, hidden, nn.ReLU()), output)
 
 
 class NoisyLinear(nn.Linear):
@@ -384,8 +310,8 @@ class NoisyLinear(nn.Linear):
         self.noise = nn.Buffer(torch.zeros(inputs + outputs), persistent=False)
 
     def resample(self) -> None:
-        draw = torch.randn_like(self.noise)
-        self.noise.copy_(draw.sign() * draw.abs().sqrt())
+        sample = torch.randn_like(self.noise)
+        self.noise.copy_(sample.sign() * sample.abs().sqrt())
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.training:
@@ -396,32 +322,34 @@ class NoisyLinear(nn.Linear):
 
 
 def resample_noise(*networks: nn.Module) -> None:
-    for network in networks:
-        for layer in network.modules():
-            if isinstance(layer, NoisyLinear):
-                layer.resample()
+    for layer in (layer for network in networks for layer in network.modules()):
+        if isinstance(layer, NoisyLinear):
+            layer.resample()
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    weights, rate, eps = list(agent.parameters()), args.learning_rate, args.optimizer_eps
+    weights, lr, eps = agent.parameters(), args.learning_rate, args.optimizer_eps
     if args.optimizer == "rmsprop":
-        return {"optimizer": optim.RMSprop(weights, rate, alpha=0.95, eps=eps, centered=True)}
-    fused = weights[0].device.type in ("cpu", "cuda", "mps")  # one kernel for all the weights
+        return {"optimizer": optim.RMSprop(weights, lr, alpha=0.95, eps=eps, centered=True)}
     decay = args.weight_decay
-    return {"optimizer": optim.AdamW(weights, rate, eps=eps, weight_decay=decay, fused=fused)}
+    return {"optimizer": optim.AdamW(weights, lr, eps=eps, weight_decay=decay, fused=True)}
 
 
-def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
+def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
     cosine = (1 + math.cos(math.pi * progress)) / 2
     scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
-    for optimizer in optimizers.values():
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * scale
 
 
-def report(run: Run[Args], metrics: dict[str, Tensor]) -> None:
-    run.log(metrics)
-    if run.logged.get("losses/edge_mass", 0.0) > 0.1 + 2 / run.args.n_atoms:
-        run.warn("returns are piling up at an edge of the grid: widen --v-min and --v-max")
+def check_flags(args: Args) -> None:
+    """Refuse a typed flag that would do nothing. Each text goes on from "--flag has no effect"."""
+    args.only_if(args.per, "without --per", "per_alpha", "per_beta")
+    args.only_if(not args.noisy, "with --noisy", "start_e", "end_e", "exploration_steps")
+    args.only_if(args.exploration_steps > args.learning_starts, "within the warm-up", "start_e")
+    args.only_if(args.optimizer == "adam", "with RMSprop", "weight_decay")
+    if args.v_min >= args.v_max or args.n_atoms < 2:
+        raise UserError("the grid needs --v-min below --v-max, and --n-atoms of 2 or more")
 
 
 PRESETS = preset_table(

@@ -2,42 +2,36 @@
 
 dqn.py finds the best action by comparing them all. Here a deterministic actor μ(s) proposes it,
 and climbs the gradient of the critic Q(s, a). Exploration adds noise to the actor's action. A
-step's priority is the critic's absolute TD error.
+transition's priority is the critic's absolute TD error.
 
 Paper: Lillicrap et al. 2016, "Continuous control with deep reinforcement learning".
 
     python algos/ddpg.py --env-id Pendulum-v1
     python algos/ddpg.py --env-id LunarLanderContinuous-v3 --num-envs 20 --total-timesteps 3e5
 
-The defaults are tuned to learn in minutes: smaller networks, many envs, fewer updates, 5-step
-returns, fading noise and falling rates. --preset paper has the published settings for vector
-observations. Every preset has LayerNorm after each hidden layer, where the paper has batch
-normalisation, and keeps the actor off the flat ends of its tanh.
-
-Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-Differs from dqn.py in: Args, Agent, update, explore, train, Network, Torso, make_optimizers.
+The networks have LayerNorm where the paper has batch normalisation. Without one, large values
+push every unit fully on or off, and Q turns linear in the action.
+Differs from dqn.py in: Args, Agent, update, explore, train, make_torso, make_optimizers,
+check_flags.
 """
 
 import copy
 import math
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
-    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
-    sys.exit(2)
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
 from common.checkpoints import load_agent
-from common.device import autocast
-from common.distributed import average_gradients, mean_over_processes
-from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole, preset_table
+from common.device import MixedPrecision
+from common.distributed import average_gradients
+from common.flags import PRESET, BatchSize, Count, Few, Interval
+from common.flags import NonNegative, Positive, Resumable, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
-from common.spaces import Spec
+from common.spaces import Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -48,72 +42,59 @@ Optimizers = dict[str, optim.Optimizer]
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
-    algo = "ddpg"
+    algo, actions = "ddpg", "bounded"
     gamma: Share = PRESET  # γ, the discount
     tau: Share = PRESET  # how far the target networks move each time
-    # Extensions
-    per: bool = False  # prioritized replay: draw steps with large errors more often
-    per_alpha: Share = 0.5  # α: 0 draws evenly, 1 in proportion to priority
+    per: bool = False  # prioritized replay: sample transitions with large errors more often
+    per_alpha: Share = 0.5  # α: 0 samples uniformly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
-    n_step: Count = PRESET  # rewards to sum before bootstrapping
-    # Exploration
+    n_step: Few = PRESET  # rewards to sum before bootstrapping
     noise: Literal["gaussian", "ou"] = PRESET  # independent each step, or Ornstein-Uhlenbeck
-    exploration_noise: NonNegative = PRESET  # σ at step 0, in halves of each action's range
+    exploration_noise: NonNegative = PRESET  # σ at step 0, as if each action ran from -1 to 1
     end_noise: NonNegative = PRESET  # σ from --exploration-steps on
     exploration_steps: Count = PRESET  # steps over which σ moves
-    # Replay
-    buffer_size: Count = PRESET  # steps that each process's replay holds
-    buffer_device: Literal["auto", "cpu"] = "auto"  # auto keeps the replay on --device
-    batch_size: Count = PRESET  # steps in each process's share of an update
+    buffer_size: Count = PRESET  # transitions that each process's replay holds
+    buffer_device: Resumable[Literal["auto", "cpu"]] = "auto"  # auto keeps the replay on --device
+    batch_size: BatchSize = PRESET  # transitions that each process samples for an update
     learning_starts: Whole = PRESET  # steps of random play before the first update
-    train_frequency: Positive = PRESET  # steps between updates; 0.5 is two updates a step
-    # Optimiser
+    train_frequency: Interval = PRESET  # steps between updates; 0.5 is two updates a step
     learning_rate: NonNegative = PRESET  # the critic's, at the start
     actor_learning_rate: NonNegative = PRESET  # the actor's, at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
     weight_decay: NonNegative = PRESET  # the L2 penalty on the critic's weights
-    max_grad_norm: Positive | None = None  # clip each network's gradient to this length
-    # Env
+    max_grad_norm: Positive | None = None  # clip each network's gradient to this norm
     env_id: str = "Pendulum-v1"  # a Gymnasium id or my_module:NAME, with bounded Box actions
-
-    def check(self) -> None:
-        super().check()
-        self.only_if(self.per, "without --per", "per_alpha", "per_beta")
-        moves = self.exploration_steps > self.learning_starts
-        self.only_if(moves, "when --exploration-steps ends within the warm-up", "exploration_noise")
 
 
 class Agent(nn.Module):
-    """Inside, every action runs from -1 to 1. Only `to_env` knows the env's bounds."""
-
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.num_actions, self.action_shape = spec.num_actions, spec.action_shape
-        self.actor = Network(spec, 0, spec.num_actions, args)
-        self.critic = Network(spec, spec.num_actions, 1, args)
+        self.spec, size = spec, spec.num_actions
+        self.scaler = Scaler(spec, standardise=args.network != "nature", warm_up=True)
+        self.actor = Network(self.scaler, 0, size, args)
+        self.critic = Network(self.scaler, size, 1, args)
         self.low = nn.Buffer(torch.tensor(spec.action_low))
         self.high = nn.Buffer(torch.tensor(spec.action_high))
 
     def policy(self, obs: Tensor) -> Tensor:
         """μ(s), [batch, actions]."""
-        return self.actor(obs).tanh()
+        return self.actor(self.scaler(obs)).tanh()
 
     def value(self, obs: Tensor, actions: Tensor) -> Tensor:
         """Q(s, a), [batch]."""
-        return self.critic(obs, actions).squeeze(1)
+        return self.critic(self.scaler(obs), actions).squeeze(1)
 
     def to_env(self, actions: Tensor) -> Tensor:
-        return self.low.lerp(self.high, (actions + 1) / 2).reshape(-1, *self.action_shape)
+        """From -1 to 1, as every action is in this file, to the env's bounds."""
+        return self.low.lerp(self.high, (actions + 1) / 2).reshape(-1, *self.spec.action_shape)
 
     def act(self, obs: Tensor) -> Tensor:
         """The policy's actions, within the env's bounds."""
         return self.to_env(self.policy(obs))
 
-    forward = act  # what torch.export traces
-
 
 def critic_loss(agent: Agent, target: Agent, batch: Batch) -> tuple[Tensor, Tensor]:
-    """(r + γ Q'(s', μ'(s')) - Q(s, a))², and each step's priority."""
+    """(r + γ Q'(s', μ'(s')) - Q(s, a))², and each transition's priority."""
     with torch.no_grad():
         next_values = target.value(batch.next_obs, target.policy(batch.next_obs))
         targets = batch.rewards + batch.discounts * next_values
@@ -122,37 +103,28 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch) -> tuple[Tensor, Tens
 
 
 def actor_loss(agent: Agent, batch: Batch) -> Tensor:
-    """-Q(s, μ(s)): its gradient moves each action uphill on the critic.
-
-    An output far out on tanh's flat ends would get no gradient again, so it is pulled back.
-    """
-    outputs = agent.actor(batch.obs)  # [batch, actions]
-    overshoot = F.softshrink(outputs, 2.5).square().sum(1)  # tanh(2.5) is 0.99
-    return (batch.weights * (overshoot - agent.value(batch.obs, outputs.tanh()))).mean()
+    """-Q(s, μ(s)): its gradient moves each action uphill on the critic."""
+    outputs = agent.actor(agent.scaler(batch.obs))  # [batch, actions]
+    losses = -agent.value(batch.obs, outputs.tanh())
+    return (batch.weights * (losses + saturation(outputs))).mean()
 
 
 def update(
-    agent: Agent,
-    target: Agent,
-    optimizers: Optimizers,
-    batch: Batch,
-    args: Args,
-    critic_fn: Callable[..., tuple[Tensor, Tensor]] = critic_loss,
-    actor_fn: Callable[..., Tensor] = actor_loss,
+    agent: Agent, target: Agent, optimizers: Optimizers, batch: Batch, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """A step for the critic, then one for the actor. Returns new priorities, and metrics."""
-    loss, priorities = critic_fn(agent, target, batch)
+    loss, priorities = critic_loss(agent, target, batch)
     descend(loss, agent.critic, optimizers["optimizer"], args)
-    policy_loss = actor_fn(agent, batch)
+    policy_loss = actor_loss(agent, batch)
     descend(policy_loss, agent.actor, optimizers["actor_optimizer"], args)
     return priorities, {"losses/loss": loss.detach(), "losses/actor_loss": policy_loss.detach()}
 
 
 def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: Args) -> None:
-    """One gradient step for `network` alone."""
-    weights = optimizer.param_groups[0]["params"]
+    """One gradient step for the optimiser's weights alone."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     loss.backward(inputs=weights)
-    average_gradients(network)
+    average_gradients(network)  # over torchrun's processes, if there are several
     if args.max_grad_norm:
         nn.utils.clip_grad_norm_(weights, args.max_grad_norm)
     optimizer.step()
@@ -163,36 +135,39 @@ def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: 
 def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
+    for old, new in zip(target.buffers(), agent.buffers(), strict=True):
+        old.copy_(new)
 
 
-def sigma_at(step: int, args: Args) -> float:
+def sigma_at(steps_done: int, args: Args) -> float:
     start, end = args.exploration_noise, args.end_noise
-    return start + (end - start) * min(1.0, step / args.exploration_steps)
+    return start + (end - start) * min(1.0, steps_done / args.exploration_steps)
 
 
 def next_noise(noise: Tensor, args: Args) -> Tensor:
-    """Noise with σ = 1, [envs, actions]. Ornstein-Uhlenbeck's keeps 1 - θ of the last, θ = 0.15."""
+    """Unit Gaussian noise. Ornstein-Uhlenbeck's adds 0.85 of the last, so is 1.9 times as wide."""
     return (0.85 if args.noise == "ou" else 0.0) * noise + torch.randn_like(noise)
 
 
 @torch.no_grad()
-def explore(agent: Agent, obs: Tensor, noise: Tensor, step: int, args: Args) -> Tensor:
-    if step < args.learning_starts:
+def explore(agent: Agent, obs: Tensor, noise: Tensor, steps_done: int, args: Args) -> Tensor:
+    if steps_done < args.learning_starts:
         return torch.rand_like(noise) * 2 - 1
-    return (agent.policy(obs) + sigma_at(step, args) * noise).clamp(-1, 1)
+    return (agent.policy(obs) + sigma_at(steps_done, args) * noise).clamp(-1, 1)
 
 
 def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="bounded") as run:
+    with Run(args, PRESETS, actions=args.actions, check=check_flags) as run:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
+        target.scaler = agent.scaler
         optimizers = make_optimizers(agent, args)
         replay = Replay.from_flags(envs, args)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
-        noise = torch.zeros(args.num_envs, agent.num_actions, device=run.device)
+        noise = torch.zeros(args.num_envs, envs.spec.num_actions, device=run.device)
 
-        @run.compile_update  # with --compile, all of this becomes one graph
+        @run.compile_update  # which does nothing without --compile
         def learn(beta: float) -> dict[str, Tensor]:
             batch = replay.sample(args.batch_size, beta=beta)
             priorities, metrics = update(agent, target, optimizers, batch, args)
@@ -204,15 +179,14 @@ def train(args: Args) -> dict[str, Any]:
             noise = next_noise(noise, args)
             run.log({"charts/noise": sigma_at(run.step, args)})
             actions = explore(agent, obs, noise, run.step, args)
-            envs.send(agent.to_env(actions))
+            envs.send(agent.to_env(actions))  # half of `envs.step`: they run as we learn
 
             if run.step < args.learning_starts or not replay.ready:
-                for network in (agent.actor, agent.critic, target.actor, target.critic):
-                    network.torso.watch(obs)
+                agent.scaler.update(obs)  # its statistics come from the warm-up
             else:
-                anneal(optimizers, run.progress, args)
+                anneal(run.progress, args, *optimizers.values())
                 beta = args.per_beta + (1 - args.per_beta) * run.progress
-                for _ in range(run.due(args.train_frequency)):
+                for _ in range(run.due(args.train_frequency)):  # with many envs, maybe several
                     run.log(learn(beta))
 
             step = envs.recv()
@@ -220,113 +194,78 @@ def train(args: Args) -> dict[str, Any]:
             run.record(step)
             obs = step.obs
             noise[step.done.nonzero()[0]] = 0  # a new episode inherits no drift
-
         return run.finish()
 
 
 # ---- The parts ----
 
 
+def saturation(outputs: Tensor) -> Tensor:
+    """A penalty, [batch], on outputs so far out on tanh's flat ends that no gradient gets back."""
+    return F.softshrink(outputs, 2.5).square().sum(1)  # zero until tanh is 0.99
+
+
 class Network(nn.Module):
     """The actor or the critic. The critic's actions join at the second layer, as in the paper."""
 
-    def __init__(self, spec: Spec, actions_in: int, outputs: int, args: Args) -> None:
+    def __init__(self, scaler: Scaler, actions_in: int, outputs: int, args: Args) -> None:
         super().__init__()
         width = math.ceil(0.75 * args.hidden_size)  # the paper's layers have 400 and 300 units
-        self.torso = Torso(spec, args)
-        self.hidden = nn.Linear(self.torso.size + actions_in, width)
-        # Without this, large values push every unit fully on or off, and Q turns linear in a.
-        self.norm = nn.LayerNorm(width)
+        self.torso, size = make_torso(scaler, args)
+        self.hidden = nn.Sequential(*normed_layer(size + actions_in, width))
         self.output = nn.Linear(width, outputs)
         for weight in self.output.parameters():
             nn.init.uniform_(weight, -3e-3, 3e-3)  # so that tanh starts far from its flat ends
 
-    def forward(self, obs: Tensor, *actions: Tensor) -> Tensor:
-        inputs = torch.cat([self.torso(obs).float(), *actions], dim=1)
-        return self.output(self.norm(self.hidden(inputs)).relu())
+    def forward(self, inputs: Tensor, *actions: Tensor) -> Tensor:
+        return self.output(self.hidden(torch.cat([self.torso(inputs), *actions], dim=1)))
 
 
-class Torso(nn.Module):
-    """Observations to features: one layer for vectors, convolutions for images."""
-
-    def __init__(self, spec: Spec, args: Args) -> None:
-        super().__init__()
-        self.network, self.low_precision = args.network, args.precision == "bfloat16"
-        self.layers = nn.Sequential()
-        self.size = spec.obs_shape[0]
-        if spec.pixels:
-            widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
-            shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
-            if min(spec.obs_shape[1:]) < 36:  # too small for those strides
-                shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
-            conv = MotionConv if args.network == "small" and spec.stack > 1 else nn.Conv2d
-            for width, shape in zip(widths, shapes, strict=True):
-                self.layers.extend([conv(self.size, width, *shape), nn.ReLU(inplace=True)])
-                self.size, conv = width, nn.Conv2d
-            self.size = self.layers.append(nn.Flatten())(torch.zeros(1, *spec.obs_shape)).numel()
-            self.offset = nn.Buffer(torch.zeros(1, *spec.obs_shape))  # minus the mean image
-        else:
-            self.mean = nn.Buffer(torch.zeros(self.size))
-            self.variance = nn.Buffer(torch.ones(self.size))
-            self.zoom = nn.Buffer(torch.zeros(self.size))  # on features in very small units
-        self.watched = nn.Buffer(torch.zeros(()))
-        if args.network != "nature":
-            width = 256 if spec.pixels else args.hidden_size
-            self.layers.extend([nn.Linear(self.size, width), nn.LayerNorm(width), nn.ReLU()])
-            self.size = width
-        if spec.pixels:  # from torch's default weights, a high learning rate kills most units
-            for layer in self.layers:
-                if isinstance(layer, nn.Conv2d | nn.Linear):
-                    nn.init.orthogonal_(layer.weight, 1 if args.network == "small" else 2**0.5)
-                    nn.init.zeros_(layer.get_parameter("bias"))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def watch(self, obs: Tensor) -> None:
-        """Learn from the warm-up what is usual, so that `forward` can make the rest stand out."""
-        share, mean = 1 / self.watched.add_(1), mean_over_processes(obs.float().mean(0))
-        if self.network == "small":
-            self.offset.lerp_(mean / -64, share)
-        elif self.network == "mlp":
-            variance = mean_over_processes((obs - mean).square().mean(0))
-            self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-            self.mean.lerp_(mean, share)
-            tiny = (self.variance > 0) & (self.variance < 1e-4)
-            self.zoom.copy_(self.variance.rsqrt().where(tiny, 0) / 3)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        bfloat16 = self.low_precision and self.training
-        if self.network == "mlp":  # ε keeps a feature that barely moved from growing over tenfold
-            zoomed = ((obs - self.mean) * self.zoom).clamp(-10, 10)
-            obs = F.batch_norm(obs, self.mean, self.variance, eps=0.01) + zoomed
-        else:
-            offset = self.offset.bfloat16() if bfloat16 else self.offset
-            obs = offset.add(obs, alpha=1 / 64 if self.network == "small" else 1 / 255)
-        with autocast(obs, enabled=bfloat16):
-            return self.layers(obs)
+def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
+    """Scaled observations to features, and how many. Images go through convolutions first."""
+    layers, size, nature = MixedPrecision(args.precision), scaler.shape[0], args.network == "nature"
+    if args.network == "mlp":
+        return layers.extend(normed_layer(size, args.hidden_size)), args.hidden_size
+    first, rest = (32, 64) if nature else (16, 32)
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    if min(scaler.shape[1:]) < 36:  # too small for those strides
+        plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
+    for filters, *window in plan:
+        layers.extend([nn.Conv2d(size, filters, *window), nn.ReLU(inplace=True)])
+        size = filters
+    size = layers.append(nn.Flatten())(torch.zeros(1, *scaler.shape)).numel()
+    if not nature:
+        layers, size = layers.extend(normed_layer(size, 256)), 256
+    for layer in layers:  # from torch's default weights, a high learning rate kills most units
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.orthogonal_(layer.weight, math.sqrt(2) if nature else 1.0)
+            nn.init.zeros_(layer.get_parameter("bias"))
+    return layers, size
 
 
-class MotionConv(nn.Conv2d):
-    """Weighs what differs between stacked frames by 2, and what they share by 1/2."""
-
-    def forward(self, frames: Tensor) -> Tensor:
-        weight = 2 * self.weight - 1.5 * self.weight.mean(1, keepdim=True)
-        return F.conv2d(frames, weight, self.bias, self.stride, self.padding)
+def normed_layer(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    fused = agent.low.device.type in ("cpu", "cuda", "mps")  # one kernel for all the weights
     actor, critic, decay = agent.actor.parameters(), agent.critic.parameters(), args.weight_decay
     return {
-        "actor_optimizer": optim.Adam(actor, args.actor_learning_rate, fused=fused),
-        "optimizer": optim.Adam(critic, args.learning_rate, weight_decay=decay, fused=fused),
+        "actor_optimizer": optim.Adam(actor, args.actor_learning_rate, fused=True),
+        "optimizer": optim.Adam(critic, args.learning_rate, weight_decay=decay, fused=True),
     }
 
 
-def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
+def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
     cosine = (1 + math.cos(math.pi * progress)) / 2
     scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
-    for optimizer in optimizers.values():
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * scale
+
+
+def check_flags(args: Args) -> None:
+    args.only_if(args.per, "without --per", "per_alpha", "per_beta")
+    moves = args.exploration_steps > args.learning_starts
+    args.only_if(moves, "within the warm-up", "exploration_noise")
 
 
 PRESETS = preset_table(

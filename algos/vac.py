@@ -1,19 +1,15 @@
-"""VAC: learn the policy itself, with a critic to say which actions went well.
+"""VAC, the vanilla actor-critic: learn the policy itself, with a critic to judge its actions.
 
 vqn.py acts on its values. Here an actor π(a|s) gives each action a probability, and a critic V(s)
 learns what return to expect. An action that did better than that is made more likely.
 
 Paper: Barto, Sutton and Anderson 1983, "Neuronlike adaptive elements that can solve difficult
-learning control problems".
+learning control problems". The name and Adam's settings are the Autonomous Learning Library's.
 
     python algos/vac.py --env-id CartPole-v1
-    python algos/vac.py --env-id Pong
+    python algos/vac.py --env-id Acrobot-v1
 
---preset paper has the rates of the Autonomous Learning Library, which named this "vanilla" form.
-Every preset standardises its inputs, has two separate networks, and clips no gradient.
-
-Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-Differs from vqn.py in: Args, Agent, compute_targets, compute_loss, explore, train, make_optimizers.
+Differs from vqn.py in: Args, Agent, compute_targets, compute_loss, update, train.
 """
 
 import math
@@ -22,29 +18,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
-    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
-    sys.exit(2)
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
 from common.checkpoints import load_agent
-from common.device import autocast, to_device
-from common.distributed import average_gradients, mean_over_processes
+from common.device import MixedPrecision
+from common.distributed import average_gradients
 from common.flags import PRESET, NonNegative, RunArgs, Share, preset_table
 from common.run import Run, main
-from common.spaces import Spec
+from common.spaces import Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
+from torch.distributions import Categorical
 
 Optimizers = dict[str, optim.Optimizer]
 
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
-    algo = "vac"
-    gamma: Share = PRESET  # γ, the discount
-    # Optimiser
+    algo, actions = "vac", "discrete"
+    # PRESET takes a flag's value from the table at the end. A Share is a float from 0 to 1.
+    gamma: Share = 0.99  # γ, the discount
     learning_rate: NonNegative = PRESET  # the critic's, at the start
     actor_learning_rate: NonNegative = PRESET  # the actor's, at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
@@ -53,23 +47,25 @@ class Args(RunArgs):
 class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.first_action = spec.first_action
-        self.actor = Network(spec, spec.num_actions, args)  # log π(·|s), up to a constant
-        self.critic = Network(spec, 1, args)
-        self.critic.moments = self.actor.moments
+        self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
+        torso, size = make_torso(self.scaler, args)
+        self.actor = nn.Sequential(torso, nn.Linear(size, spec.num_actions))
+        self.critic = nn.Sequential(make_torso(self.scaler, args)[0], nn.Linear(size, 1))
+
+    def policy(self, obs: Tensor) -> Categorical:
+        """π(·|s). Validating its arguments would wait for the device."""
+        return Categorical(logits=self.actor(self.scaler(obs)), validate_args=False)
 
     def values(self, obs: Tensor) -> Tensor:
         """V(s), [batch]."""
-        return self.critic(obs)[:, 0]
+        return self.critic(self.scaler(obs))[:, 0]
 
     def act(self, obs: Tensor) -> Tensor:
-        """The likeliest actions, numbered as the env numbers them."""
-        return self.actor(obs).argmax(1) + self.first_action
-
-    forward = act  # what torch.export traces
+        """The likeliest actions. An env may number them from other than 0."""
+        return self.policy(obs).mode + self.spec.first_action
 
 
-class Steps(NamedTuple):
+class Batch(NamedTuple):
     obs: Tensor  # s, [envs, ...]
     actions: Tensor  # a, [envs]
     rewards: Tensor  # r
@@ -78,117 +74,72 @@ class Steps(NamedTuple):
 
 
 @torch.no_grad()  # V(s) moves toward the target, and never the target toward it
-def compute_targets(agent: Agent, batch: Steps, args: Args) -> Tensor:
+def compute_targets(agent: Agent, batch: Batch, args: Args) -> Tensor:
     """r + γ V(s'), [envs]."""
     return batch.rewards + args.gamma * agent.values(batch.next_obs) * ~batch.terminal
 
 
-def compute_loss(agent: Agent, batch: Steps, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """δ² trains the critic, and -δ log π(a|s) the actor, for which δ is just a number."""
+def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """δ² trains the critic, and -δ log π(a|s) the actor, for which δ is just a number.
+
+    ∇π = π ∇ log π, so over actions sampled from π, δ ∇ log π averages to the gradient of E[δ].
+    """
     errors = compute_targets(agent, batch, args) - agent.values(batch.obs)  # δ, [envs]
-    log_probs = agent.actor(batch.obs).log_softmax(1).gather(1, batch.actions[:, None])[:, 0]
-    actor_loss = -(errors.detach() * log_probs).mean()
+    actor_loss = -(errors.detach() * agent.policy(batch.obs).log_prob(batch.actions)).mean()
     return errors.square().mean() + actor_loss, {"losses/policy_loss": actor_loss.detach()}
 
 
-def update(agent: Agent, optimizers: Optimizers, batch: Steps, args: Args) -> dict[str, Tensor]:
+def update(agent: Agent, optimizers: Optimizers, batch: Batch, args: Args) -> dict[str, Tensor]:
     """One gradient step. Returns metrics."""
     loss, metrics = compute_loss(agent, batch, args)
     loss.backward()
-    average_gradients(agent)
+    average_gradients(agent)  # over torchrun's processes, if there are several
     for optimizer in optimizers.values():
         optimizer.step()
         optimizer.zero_grad()
     return {"losses/loss": loss.detach(), **metrics}
 
 
-@torch.no_grad()
-def explore(agent: Agent, obs: Tensor) -> Tensor:
-    """Action indices drawn from π(·|s), by the Gumbel-max trick."""
-    logits = agent.actor(obs)
-    return (logits - torch.empty_like(logits).exponential_().log()).argmax(1)
-
-
 def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="discrete") as run:
-        args, envs = run.args, run.envs
+    with Run(args, PRESETS, actions=args.actions) as run:
+        args, envs = run.args, run.envs  # the flags with the preset filled in, and --num-envs envs
         agent = Agent(envs.spec, args).to(run.device)
         optimizers = make_optimizers(agent, args)
-        obs = run.start(agent=agent, **optimizers)
-        learn = run.compile_update(update)  # with --compile, all of it becomes one graph
+        obs = run.start(agent=agent, **optimizers)  # names what to save, and resets the envs
+        learn = run.compile_update(update)  # which is `update` itself, without --compile
 
-        while run.running():
-            agent.actor.moments.update(obs.float())
-            actions = explore(agent, obs)
-            step = envs.step(actions + agent.first_action)
-            rewards, terminal = (to_device(x, run.device) for x in (step.reward, step.terminal))
-            batch = Steps(obs, actions, rewards, terminal, step.next_obs)
-            anneal(optimizers, run.progress, args)
+        while run.running():  # which also evaluates and saves, when they are due
+            agent.scaler.update(obs)
+            actions = agent.policy(obs).sample()
+            step = envs.step(actions + envs.spec.first_action)
+            rewards = torch.as_tensor(step.reward, device=run.device)
+            terminal = torch.as_tensor(step.terminal, device=run.device)
+            batch = Batch(obs, actions, rewards, terminal, step.next_obs)
+            anneal(run.progress, args, *optimizers.values())
             run.log(learn(agent, optimizers, batch, args))
-            run.record(step)
-            obs = step.obs
-
+            run.record(step)  # counts the steps, and logs the episodes that ended
+            obs = step.obs  # s', or a new episode's first observation where one has ended
         return run.finish()
 
 
 # ---- The parts ----
 
 
-class Network(nn.Module):
-    """Observations to [batch, outputs]: two hidden layers, or convolutions and one for images."""
-
-    def __init__(self, spec: Spec, outputs: int, args: Args) -> None:
-        super().__init__()
-        self.moments, self.low_precision = Moments(spec.obs_shape), args.precision == "bfloat16"
-        self.layers, size, hidden = nn.Sequential(), spec.obs_shape[0], args.hidden_size
-        if spec.pixels:
-            widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
-            shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
-            if min(spec.obs_shape[1:]) < 36:  # too small for those strides
-                shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
-            for width, shape in zip(widths, shapes, strict=True):
-                self.layers.extend([nn.Conv2d(size, width, *shape), nn.ReLU()])
-                size = width
-            self.layers.append(nn.Flatten())
-        else:
-            self.layers.extend([nn.Linear(size, hidden), nn.ReLU()])
-        size = self.layers(torch.zeros(1, *spec.obs_shape)).numel()
-        self.layers.extend([nn.Linear(size, hidden), nn.ReLU()])
-        self.output = nn.Linear(hidden, outputs)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def forward(self, obs: Tensor) -> Tensor:
-        # Most pixels never change, so their variance is no use as a scale.
-        inputs = (obs - self.moments.mean) / 64 if obs.ndim == 4 else self.moments.standardise(obs)
-        with autocast(obs, enabled=self.low_precision and self.training):
-            features = self.layers(inputs)
-        return self.output(features.float())
-
-
-class Moments(nn.Module):
-    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(1, *shape))
-        self.variance = nn.Buffer(torch.ones(1, *shape))
-        self.epsilon = nn.Buffer(torch.full((1, *shape), 1e-8))
-        self.batches = nn.Buffer(torch.tensor(0))
-
-    def update(self, batch: Tensor) -> None:
-        mean = mean_over_processes(batch.mean(0))
-        variance = mean_over_processes((batch - mean).square().mean(0))
-        self.batches.add_(1)
-        share = 1 / self.batches
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-        # ε shrinks with a feature in very small units, unless only its rounding varies.
-        varies = self.variance > 1e-10 * self.mean.square()
-        self.epsilon.copy_(self.variance.clamp(max=1e-8).where(varies, 1e-8))
-
-    def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
-        values = values - self.mean if centre else values
-        return (values * (self.variance + self.epsilon).rsqrt()).clamp(-10, 10)
+def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
+    """Scaled observations to features, and how many. Images go through convolutions first."""
+    layers, size, hidden = MixedPrecision(args.precision), scaler.shape[0], args.hidden_size
+    if args.network == "mlp":
+        layers.extend([nn.Linear(size, hidden), nn.ReLU()])
+        return layers.extend([nn.Linear(hidden, hidden), nn.ReLU()]), hidden
+    first, rest = (32, 64) if args.network == "nature" else (16, 32)
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    if min(scaler.shape[1:]) < 36:  # too small for those strides
+        plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
+    for filters, *window in plan:
+        layers.extend([nn.Conv2d(size, filters, *window), nn.ReLU()])
+        size = filters
+    size = layers.append(nn.Flatten())(torch.zeros(1, *scaler.shape)).numel()
+    return layers.extend([nn.Linear(size, hidden), nn.ReLU()]), hidden
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
@@ -199,11 +150,11 @@ def make_optimizers(agent: Agent, args: Args) -> Optimizers:
     }
 
 
-def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
+def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
     cosine = (1 + math.cos(math.pi * progress)) / 2
     scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
-    for optimizer in optimizers.values():
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * scale
 
 
 PRESETS = preset_table(
@@ -214,7 +165,6 @@ PRESETS = preset_table(
     hidden_size=           (64,         256,        512,        64),
     precision=             ("auto",     "auto",     "float32",  "float32"),
     eval_every=            (100_000,    500_000,    500_000,    100_000),
-    gamma=                 (0.99,       0.99,       0.99,       0.99),
     learning_rate=         (3e-3,       5e-4,       5e-4,       5e-4),
     actor_learning_rate=   (3e-4,       2e-4,       1e-4,       1e-4),
     lr_schedule=           ("linear",   "linear",   "constant", "constant"),

@@ -1,18 +1,13 @@
-"""VQN: Q-learning with a neural network, and nothing else. Start reading here.
+"""VQN, the vanilla Q-network: Q-learning with a neural network. Start reading here.
 
 Q(s, a) is the return to expect from taking action a in state s, and the best actions after it.
 Several envs each take one step, and one gradient step moves Q(s, a) toward r + γ max Q(s', ·).
 
-Paper: Watkins and Dayan 1992, "Q-learning". It has a table where this has a network.
+Paper: Watkins and Dayan 1992, "Q-learning". It has a table where this has a network. The name,
+Adam's settings and --preset paper are the Autonomous Learning Library's.
 
     python algos/vqn.py --env-id CartPole-v1
-    python algos/vqn.py --env-id Pong
-
---preset paper has the settings of the Autonomous Learning Library, which named this "vanilla"
-form. Every preset standardises its inputs, and none has that library's dueling network.
-
-Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-The learning rule is compute_targets and compute_loss.
+    python algos/vqn.py --env-id Acrobot-v1
 """
 
 import math
@@ -21,32 +16,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
-    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
-    sys.exit(2)
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
 from common.checkpoints import load_agent
-from common.device import autocast, to_device
-from common.distributed import average_gradients, mean_over_processes
+from common.device import MixedPrecision
+from common.distributed import average_gradients
 from common.flags import PRESET, Count, NonNegative, RunArgs, Share, preset_table
 from common.run import Run, main
-from common.spaces import Spec
+from common.spaces import Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
 
-Optimizers = dict[str, optim.Optimizer]
-
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
-    algo = "vqn"
-    gamma: Share = PRESET  # γ, the discount
-    # Exploration
+    algo, actions = "vqn", "discrete"
+    # PRESET takes a flag's value from the table at the end. A Share is a float from 0 to 1.
+    gamma: Share = 0.99  # γ, the discount
     end_e: Share = PRESET  # ε, the chance of a random action, from --exploration-steps on
     exploration_steps: Count = PRESET  # steps over which ε falls from 1
-    # Optimiser
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
 
@@ -54,21 +43,20 @@ class Args(RunArgs):
 class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.first_action = spec.first_action
-        self.network = Network(spec, spec.num_actions, args)
+        self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
+        self.torso, size = make_torso(self.scaler, args)
+        self.head = nn.Linear(size, spec.num_actions)
 
     def q_values(self, obs: Tensor) -> Tensor:
         """Expected returns, [batch, actions]."""
-        return self.network(obs)
+        return self.head(self.torso(self.scaler(obs)))
 
     def act(self, obs: Tensor) -> Tensor:
-        """The best actions, numbered as the env numbers them."""
-        return self.q_values(obs).argmax(1) + self.first_action
-
-    forward = act  # what torch.export traces
+        """The best actions. An env may number them from other than 0."""
+        return self.q_values(obs).argmax(1) + self.spec.first_action
 
 
-class Steps(NamedTuple):
+class Batch(NamedTuple):
     obs: Tensor  # s, [envs, ...]
     actions: Tensor  # a, [envs]
     rewards: Tensor  # r
@@ -77,128 +65,83 @@ class Steps(NamedTuple):
 
 
 @torch.no_grad()  # Q(s, a) moves toward the target, and never the target toward it
-def compute_targets(agent: Agent, batch: Steps, args: Args) -> Tensor:
+def compute_targets(agent: Agent, batch: Batch, args: Args) -> Tensor:
     """r + γ max Q(s', ·), [envs]."""
     next_values = agent.q_values(batch.next_obs).amax(1)
     return batch.rewards + args.gamma * next_values * ~batch.terminal
 
 
-def compute_loss(agent: Agent, batch: Steps, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     values = agent.q_values(batch.obs).gather(1, batch.actions[:, None])[:, 0]
     loss = (compute_targets(agent, batch, args) - values).square().mean()
     return loss, {"losses/q_values": values.detach().mean()}
 
 
-def update(agent: Agent, optimizers: Optimizers, batch: Steps, args: Args) -> dict[str, Tensor]:
+def update(agent: Agent, optimizer: optim.Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     """One gradient step. Returns metrics."""
     loss, metrics = compute_loss(agent, batch, args)
     loss.backward()
-    average_gradients(agent)
-    for optimizer in optimizers.values():
-        optimizer.step()
-        optimizer.zero_grad()
+    average_gradients(agent)  # over torchrun's processes, if there are several
+    optimizer.step()
+    optimizer.zero_grad()
     return {"losses/loss": loss.detach(), **metrics}
 
 
-def explore(q_values: Tensor, step: int, args: Args) -> Tensor:
-    """ε-greedy action indices, drawn apart for each env."""
-    epsilon = 1 + (args.end_e - 1) * min(1.0, step / args.exploration_steps)
+def explore(q_values: Tensor, steps_done: int, args: Args) -> Tensor:
+    """ε-greedy actions, sampled separately for each env."""
+    epsilon = 1 + (args.end_e - 1) * min(1.0, steps_done / args.exploration_steps)
     best = q_values.argmax(1)
-    random = torch.randint_like(best, q_values.shape[1])
-    return random.where(torch.rand(len(best), device=best.device) < epsilon, best)
+    at_random = torch.randint_like(best, q_values.shape[1])
+    return torch.where(torch.rand(len(best), device=best.device) < epsilon, at_random, best)
 
 
 def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="discrete") as run:
-        args, envs = run.args, run.envs
+    with Run(args, PRESETS, actions=args.actions) as run:
+        args, envs = run.args, run.envs  # the flags with the preset filled in, and --num-envs envs
         agent = Agent(envs.spec, args).to(run.device)
-        optimizers = make_optimizers(agent, args)
-        obs = run.start(agent=agent, **optimizers)
-        learn = run.compile_update(update)  # with --compile, all of it becomes one graph
+        optimizer = optim.Adam(agent.parameters(), args.learning_rate, eps=1.5e-4, fused=True)
+        obs = run.start(agent=agent, optimizer=optimizer)  # names what to save, and resets the envs
+        learn = run.compile_update(update)  # which is `update` itself, without --compile
 
-        while run.running():
-            agent.network.moments.update(obs.float())
+        while run.running():  # which also evaluates and saves, when they are due
+            agent.scaler.update(obs)
             actions = explore(agent.q_values(obs), run.step, args)
-            step = envs.step(actions + agent.first_action)
-            rewards, terminal = (to_device(x, run.device) for x in (step.reward, step.terminal))
-            batch = Steps(obs, actions, rewards, terminal, step.next_obs)
-            anneal(optimizers, run.progress, args)
-            run.log(learn(agent, optimizers, batch, args))
-            run.record(step)
-            obs = step.obs
-
+            step = envs.step(actions + envs.spec.first_action)
+            rewards = torch.as_tensor(step.reward, device=run.device)
+            terminal = torch.as_tensor(step.terminal, device=run.device)
+            batch = Batch(obs, actions, rewards, terminal, step.next_obs)
+            anneal(run.progress, args, optimizer)
+            run.log(learn(agent, optimizer, batch, args))
+            run.record(step)  # counts the steps, and logs the episodes that ended
+            obs = step.obs  # s', or a new episode's first observation where one has ended
         return run.finish()
 
 
 # ---- The parts ----
 
 
-class Network(nn.Module):
-    """Observations to [batch, outputs]: two hidden layers, or convolutions and one for images."""
-
-    def __init__(self, spec: Spec, outputs: int, args: Args) -> None:
-        super().__init__()
-        self.moments, self.low_precision = Moments(spec.obs_shape), args.precision == "bfloat16"
-        self.layers, size, hidden = nn.Sequential(), spec.obs_shape[0], args.hidden_size
-        if spec.pixels:
-            widths = (32, 64, 64) if args.network == "nature" else (16, 32, 32)
-            shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
-            if min(spec.obs_shape[1:]) < 36:  # too small for those strides
-                shapes = [(3, 1, 1), (3, 2, 1), (3, 1, 1)]
-            for width, shape in zip(widths, shapes, strict=True):
-                self.layers.extend([nn.Conv2d(size, width, *shape), nn.ReLU()])
-                size = width
-            self.layers.append(nn.Flatten())
-        else:
-            self.layers.extend([nn.Linear(size, hidden), nn.ReLU()])
-        size = self.layers(torch.zeros(1, *spec.obs_shape)).numel()
-        self.layers.extend([nn.Linear(size, hidden), nn.ReLU()])
-        self.output = nn.Linear(hidden, outputs)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def forward(self, obs: Tensor) -> Tensor:
-        # Most pixels never change, so their variance is no use as a scale.
-        inputs = (obs - self.moments.mean) / 64 if obs.ndim == 4 else self.moments.standardise(obs)
-        with autocast(obs, enabled=self.low_precision and self.training):
-            features = self.layers(inputs)
-        return self.output(features.float())
+def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
+    """Scaled observations to features, and how many. Images go through convolutions first."""
+    layers, size, hidden = MixedPrecision(args.precision), scaler.shape[0], args.hidden_size
+    if args.network == "mlp":
+        layers.extend([nn.Linear(size, hidden), nn.ReLU()])
+        return layers.extend([nn.Linear(hidden, hidden), nn.ReLU()]), hidden
+    first, rest = (32, 64) if args.network == "nature" else (16, 32)
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    if min(scaler.shape[1:]) < 36:  # too small for those strides
+        plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
+    for filters, *window in plan:
+        layers.extend([nn.Conv2d(size, filters, *window), nn.ReLU()])
+        size = filters
+    size = layers.append(nn.Flatten())(torch.zeros(1, *scaler.shape)).numel()
+    return layers.extend([nn.Linear(size, hidden), nn.ReLU()]), hidden
 
 
-class Moments(nn.Module):
-    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(1, *shape))
-        self.variance = nn.Buffer(torch.ones(1, *shape))
-        self.epsilon = nn.Buffer(torch.full((1, *shape), 1e-8))
-        self.batches = nn.Buffer(torch.tensor(0))
-
-    def update(self, batch: Tensor) -> None:
-        mean = mean_over_processes(batch.mean(0))
-        variance = mean_over_processes((batch - mean).square().mean(0))
-        self.batches.add_(1)
-        share = 1 / self.batches
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-        # ε shrinks with a feature in very small units, unless only its rounding varies.
-        varies = self.variance > 1e-10 * self.mean.square()
-        self.epsilon.copy_(self.variance.clamp(max=1e-8).where(varies, 1e-8))
-
-    def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
-        values = values - self.mean if centre else values
-        return (values * (self.variance + self.epsilon).rsqrt()).clamp(-10, 10)
-
-
-def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    return {"optimizer": optim.Adam(agent.parameters(), args.learning_rate, eps=1.5e-4, fused=True)}
-
-
-def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
+def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
     cosine = (1 + math.cos(math.pi * progress)) / 2
     scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
-    for optimizer in optimizers.values():
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * scale
 
 
 PRESETS = preset_table(
@@ -209,7 +152,6 @@ PRESETS = preset_table(
     hidden_size=           (64,         256,        512,        64),
     precision=             ("auto",     "auto",     "float32",  "float32"),
     eval_every=            (100_000,    500_000,    500_000,    100_000),
-    gamma=                 (0.99,       0.99,       0.99,       0.99),
     end_e=                 (0.1,        0.02,       0.01,       0.0),
     exploration_steps=     (100_000,    250_000,    250_000,    10_000),
     learning_rate=         (2e-3,       5e-4,       1e-3,       1e-2),

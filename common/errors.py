@@ -1,10 +1,13 @@
-"""The two failures that end a command with a message instead of a traceback."""
+"""What a command tells its user: messages, and the two failures that need no traceback."""
 
+import math
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from .text import say
+from tqdm import tqdm
 
 
 class UserError(Exception):
@@ -34,3 +37,39 @@ def first_line(error: BaseException) -> str:
 
 def missing_extra(what: str, extra: str, packages: str) -> UserError:
     return UserError(f"{what} needs the {extra} extra: run pip install {packages}")
+
+
+class _Console:
+    """Standard error, which goes quiet once its terminal has closed or its pipe has broken."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str = "") -> None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())  # or Python fails again as it exits
+
+    flush = write
+
+
+CONSOLE: Any = _Console()
+
+
+def say(message: str) -> None:
+    tqdm.write(printable(message), file=CONSOLE)
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters written out, so that they act on no terminal or file."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def show_number(value: float, decimals: int = 1) -> str:
+    """`decimals` places, or as many as a small number needs to show one digit more than that."""
+    if value and math.isfinite(value):
+        decimals = max(decimals, decimals - math.floor(math.log10(abs(value))))
+    return f"{value:.{decimals}f}" if decimals < 8 else f"{value:.2e}"

@@ -8,7 +8,7 @@ the n steps after it are stored, and again once its stack's oldest frame is over
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -33,19 +33,19 @@ class Batch(NamedTuple):
     discounts: Tensor  # [batch] γ^k, or 0 after a terminal step
     next_obs: Tensor  # k steps later
     weights: Tensor  # [batch] importance weights; the batch's largest is 1
-    indices: Tensor  # [batch] for `update_priorities`
+    indices: Tensor  # [batch] for `update_priorities` and `steps_from`
+    extras: dict[str, Tensor] = {}  # what was stored with `obs`, each [batch, ...]
 
 
-class Sequences(NamedTuple):
-    """Slots that follow each other, [steps, batch]. A row's next observation is the next row's."""
+class Steps(NamedTuple):
+    """The n slots from each of some indices on, [n, batch, ...]. They may span episodes."""
 
-    obs: Tensor  # [steps + 1, batch, ...]
+    obs: Tensor  # with one more row: a step's next observation is the next row's
     actions: Tensor
-    probabilities: Tensor  # [steps, batch, actions], of the policy that played
     rewards: Tensor
     discounts: Tensor  # γ, or 0 after a terminal step
     runs_on: Tensor  # 1 if the return runs on into the next row
-    played: Tensor  # 0 where the row is an episode's final observation, and has no step
+    extras: dict[str, Tensor]  # zero where the row is an episode's final observation, with no step
 
 
 class Replay:
@@ -59,32 +59,29 @@ class Replay:
         num_envs: int,
         gamma: float,
         n_step: int = 1,
-        alpha: float = 0.0,
+        alpha: float = 0.0,  # steps are sampled in proportion to priority ** alpha
         device: torch.device | str = "cpu",
         storage_device: torch.device | str | None = None,
-        shrink: Callable[[Tensor], Tensor] | None = None,
-        keeps_probabilities: bool = False,
-        by_agent: bool = False,
+        shrink: Callable[[Tensor], Tensor] | None = None,  # images are stored as this makes them
+        extras: dict[str, tuple[int, ...]] | None = None,  # the shapes of a script's own fields
     ) -> None:
-        """A step is drawn in proportion to its priority ** `alpha`, so 0 samples uniformly.
-
-        Images are stored, and sampled, as `shrink` makes them. It must treat each channel alike.
-        With `by_agent`, a team's rewards and discounts are sampled as [batch, agents].
-        """
         self._shrink = shrink if shrink and spec.pixels else lambda frames: frames
-        shape = self._shrink(torch.zeros(1, *spec.obs_shape, dtype=torch.uint8)).shape[1:]
+        blank = torch.zeros(1, *spec.obs_shape, dtype=torch.uint8, device=device)
+        shape: tuple[int, ...] = self._shrink(blank).shape[1:]
         self._spec, self._envs, self._n_step, self._alpha = spec, num_envs, n_step, alpha
         self._device = torch.device(device)
         self._size = size = math.ceil(capacity / num_envs) * num_envs
         frame_shape = shape[1:] if spec.stack > 1 else shape
-        self._store = store = _storage(torch.device(storage_device or device), size, frame_shape)
+        self._store = store = torch.device(storage_device or device)
+        if store.type == "mps" and (size + 1) * math.prod(frame_shape) >= 2**31:
+            self._store = store = torch.device("cpu")  # MPS reads zeros there (PyTorch's #188756)
         dtype = torch.uint8 if spec.pixels else torch.float32
-        least = (spec.stack + n_step + 2) * num_envs
-        if size < least:
-            length = "--num-steps" if keeps_probabilities else "--n-step"
-            raise UserError(f"--buffer-size must be {least} or more for these envs and {length}")
-        choices = spec.num_actions * keeps_probabilities
-        needed = size * (math.prod(frame_shape) * dtype.itemsize + 4 * choices + 32)
+        if size < (least := (spec.stack + n_step + 2) * num_envs):
+            raise UserError(
+                f"--buffer-size must be {least} or more, for {n_step} steps of each env"
+            )
+        floats = sum(map(math.prod, (extras := extras or {}).values()))
+        needed = size * (math.prod(frame_shape) * dtype.itemsize + 4 * floats + 32)
         if store.type != "meta" and needed > (room := memory_bytes(store)):
             way_out = "" if store.type == "cpu" else ", or use --buffer-device cpu"
             raise UserError(
@@ -93,23 +90,17 @@ class Replay:
             )
 
         # The extra frame stays blank: it pads the stacks at an episode's start.
-        shape = torch.Size((size + 1, *frame_shape))
+        shape = (size + 1, *frame_shape)
         if store.type == "cpu":  # numpy's zeros take memory only as the buffer fills
             self._frames = torch.from_numpy(np.zeros(shape, "uint8" if spec.pixels else "float32"))
         else:
             self._frames = torch.zeros(shape, dtype=dtype, device=store)
         self._ages = torch.zeros(size, dtype=torch.long, device=store)  # steps into the episode
-        self._actions = (
-            torch.zeros(size, dtype=torch.long, device=store)
-            if spec.discrete
-            else torch.zeros(size, spec.num_actions, device=store)
-        )
+        shape, dtype = ((), torch.long) if spec.discrete else ((spec.num_actions,), torch.float32)
+        self._actions = torch.zeros(size, *shape, dtype=dtype, device=store)
         # The reward; 1 if the step is not terminal; 1 if a return runs on into the next slot.
         self._outcomes = torch.zeros(size, 3, device=store)
-        self._agents = len(spec.team) * by_agent
-        self._team_outcomes = torch.zeros(size, 2, self._agents, device=store)  # the first two
-        self._probabilities = torch.zeros(size, choices, device=store)
-        self._keeps_probabilities = keeps_probabilities
+        self._extras = {name: torch.zeros(size, *x, device=store) for name, x in extras.items()}
         self._masses = torch.zeros(math.ceil(size / _BLOCK), _BLOCK, device=store)
         self._block_masses = torch.zeros(len(self._masses), device=store)
         self._max_mass = torch.ones((), device=store)
@@ -124,45 +115,36 @@ class Replay:
         self._starting = np.ones(num_envs, bool)
         self._has_step = np.zeros(size, bool)
         self._adds = 0
+        if len(self.tables()) < 6 + len(extras):
+            raise ValueError(f"one of the extras {[*extras]} has the name of a replay's own table")
 
     @classmethod
     def from_flags(cls, envs: Envs, args: Any, **options: Any) -> Self:
-        """For `envs`, by a script's --buffer-size, --buffer-device, --gamma, --n-step and --per."""
-        return cls(
-            envs.spec,
-            capacity=args.buffer_size,
-            num_envs=args.num_envs,
-            gamma=args.gamma,
-            n_step=args.n_step,
-            alpha=args.per_alpha if args.per else 0.0,
-            device=envs.device,
-            storage_device="cpu" if args.buffer_device == "cpu" else envs.device,
-            **options,
-        )
-
-    @classmethod
-    def of_sequences(cls, envs: Envs, args: Any) -> Self:
-        """For `sequences` of a script's --num-steps."""
-        return cls(
-            envs.spec,
-            capacity=args.buffer_size,
-            num_envs=envs.num_envs,
-            gamma=args.gamma,
-            n_step=args.num_steps,
-            device=envs.device,
-            storage_device="cpu" if args.buffer_device == "cpu" else envs.device,
-            keeps_probabilities=True,
-        )
+        """For `envs`, by --buffer-size, --buffer-device, --gamma, --n-step and --per."""
+        settings = {
+            "capacity": args.buffer_size,
+            "num_envs": envs.num_envs,
+            "gamma": args.gamma,
+            "n_step": args.n_step,
+            "alpha": args.per_alpha if args.per else 0.0,
+            "storage_device": "cpu" if args.buffer_device == "cpu" else None,
+        }
+        return cls(envs.spec, device=envs.device, **settings | options)
 
     @property
     def ready(self) -> bool:
         """Whether there is a whole n-step return to sample."""
         return self._adds >= self._n_step
 
-    def add(
-        self, obs: Tensor, actions: Tensor, step: Step, *, probabilities: Tensor | None = None
-    ) -> None:
+    @property
+    def latest(self) -> Tensor:
+        """The index from which each env's newest n slots run."""
+        return self._put((self._heads - self._n_step * self._envs) % self._size)
+
+    def add(self, obs: Tensor, actions: Tensor, step: Step, **extras: Tensor | np.ndarray) -> None:
         """Store one step of each env. `obs` is the last step's `obs`, or a reset's."""
+        if extras.keys() != self._extras.keys():
+            raise ValueError(f"this replay's extras are {[*self._extras]}, not {[*extras]}")
         if self._starting.any():
             starting = np.flatnonzero(self._starting)
             self._head_ages[starting] = 0
@@ -173,11 +155,8 @@ class Replay:
         at = self._put(slots)
         self._actions[at] = self._put(actions)
         self._outcomes[at] = self._put(outcomes.T)
-        if probabilities is not None:
-            self._probabilities[at] = self._put(probabilities)
-        if self._agents:
-            each = np.array([[x["rewards"], ~x["terminals"]] for x in step.info], np.float32)
-            self._team_outcomes[at] = self._put(each)
+        for name, values in extras.items():
+            self._extras[name][at] = self._put(torch.as_tensor(values).detach().float())
         self._head_ages += 1
         self._push(slice(None), step.next_obs)
         self._starting = step.done.copy()
@@ -189,11 +168,11 @@ class Replay:
         self._outcomes[self._put((self._heads[chosen] - self._envs) % self._size), 2] = 0
 
     def sample(self, batch_size: int, *, beta: float = 1.0) -> Batch:
-        """Draw with replacement. `beta` is how fully the weights undo the priorities' bias."""
+        """Sample with replacement. `beta` is how fully the weights undo the priorities' bias."""
         if not self.ready:
             raise RuntimeError("the replay holds no whole n-step return yet: check `ready`")
         slots, masses = self._draw(batch_size)
-        if self._n_step == 1 and not self._agents:
+        if self._n_step == 1:
             rewards, bootstraps, _ = self._outcomes.index_select(0, slots).unbind(1)
             discounts, next_slots = bootstraps * self._powers[1], slots + self._envs
         else:
@@ -204,45 +183,22 @@ class Replay:
             rewards = (rewards * counted) @ self._powers[:-1]
             discounts = self._powers[steps] * bootstraps.gather(1, steps[:, None] - 1)[:, 0]
             next_slots = slots + steps * self._envs
-            if self._agents:
-                earned = self._team_outcomes[window, 0]  # [batch, n, agents]
-                rewards = (earned * (counted * self._powers[:-1])[..., None]).sum(1)
-                last = (next_slots - self._envs) % self._size
-                discounts = self._powers[steps, None] * self._team_outcomes[last, 1]
-        batch = Batch(
-            obs=self._observations(slots),
-            actions=self._actions.index_select(0, slots),
-            rewards=rewards,
-            discounts=discounts,
-            next_obs=self._observations(next_slots % self._size),
-            weights=(masses.min() / masses) ** beta if self._alpha else masses,
-            indices=slots,
-        )
-        if self._store != self._device:
-            batch = Batch._make([*(to_device(part, self._device) for part in batch[:-1]), slots])
-        return batch
+        obs, next_obs = self._observations(slots), self._observations(next_slots % self._size)
+        parts = obs, self._actions.index_select(0, slots), rewards, discounts, next_obs, masses
+        obs, actions, rewards, discounts, next_obs, masses = map(self._get, parts)
+        weights = (masses.min() / masses) ** beta if self._alpha else masses
+        extras = {name: self._get(table[slots]) for name, table in self._extras.items()}
+        return Batch(obs, actions, rewards, discounts, next_obs, weights, slots, extras)
 
-    def batches(self, count: int, batch_size: int, *, beta: float = 1.0) -> Iterator[Batch]:
-        """`count` samples. Each is drawn by the priorities as the last one left them."""
-        if count < 2 or self._alpha or self._spec.pixels:
-            yield from (self.sample(batch_size, beta=beta) for _ in range(count))
-        else:  # with nothing to wait for, and little to copy, one draw for all costs far less
-            parts = (part.chunk(count) for part in self.sample(count * batch_size))
-            yield from map(Batch, *parts)
-
-    def sequences(self, *, latest: bool = False) -> Sequences:
-        """One of `n_step` slots for each env: its `latest`, or else from anywhere at random."""
-        if not self.ready:
-            raise RuntimeError("the replay holds no whole sequence yet: check `ready`")
-        length = self._n_step * self._envs
-        first = self._put(self._heads - length) if latest else self._draw(self._envs)[0]
-        slots = torch.cat([first + self._window[:, None], first[None] + length]) % self._size
-        obs, steps = self._observations(slots.flatten()).unflatten(0, slots.shape), slots[:-1]
-        rewards, bootstraps, runs_on = self._outcomes[steps].unbind(2)
-        probabilities, discounts = self._probabilities[steps], bootstraps * self._powers[1]
-        played = probabilities.any(2).float()
-        parts = obs, self._actions[steps], probabilities, rewards, discounts, runs_on, played
-        return Sequences._make(to_device(part, self._device) for part in parts)
+    def steps_from(self, indices: Tensor) -> Steps:
+        """For a script that makes its own returns from the steps behind a batch, or `latest`."""
+        slots = (indices + self._window[:, None]) % self._size
+        rows = torch.cat([slots, (slots[-1:] + self._envs) % self._size])
+        obs = self._observations(rows.flatten()).unflatten(0, rows.shape)
+        rewards, bootstraps, runs_on = self._outcomes[slots].unbind(2)
+        parts = obs, self._actions[slots], rewards, bootstraps * self._powers[1], runs_on
+        extras = {name: self._get(table[slots]) for name, table in self._extras.items()}
+        return Steps._make([*map(self._get, parts), extras])
 
     def update_priorities(self, indices: Tensor, priorities: Tensor) -> None:
         """Call this before the next `add`. Of two priorities for one step, the larger counts."""
@@ -273,18 +229,20 @@ class Replay:
         self.end_episodes(np.ones(self._envs, bool))
 
     def tables(self) -> dict[str, Tensor]:
-        optional = {"probabilities": self._probabilities, "team_outcomes": self._team_outcomes}
-        return {
+        return self._extras | {
             "frames": self._frames,
             "ages": self._ages,
             "actions": self._actions,
             "outcomes": self._outcomes,
             "masses": self._masses.view(-1),
             "has_step": torch.from_numpy(self._has_step),
-        } | {name: table for name, table in optional.items() if table.numel()}
+        }
 
     def _put(self, data: np.ndarray | Tensor) -> Tensor:
         return to_device(data, self._store)
+
+    def _get(self, data: Tensor) -> Tensor:
+        return data if self._store == self._device else to_device(data, self._device)
 
     def _push(self, envs: np.ndarray | slice, obs: Tensor) -> None:
         """Give each of `envs` a new slot that holds `obs`."""
@@ -295,8 +253,8 @@ class Replay:
         at = self._put(slots)
         frames = self._shrink(obs[:, -1:])[:, 0] if stack > 1 else self._shrink(obs)
         self._frames[at] = self._put(frames)
-        if self._keeps_probabilities:
-            self._probabilities.index_fill_(0, at, 0)
+        for table in self._extras.values():
+            table.index_fill_(0, at, 0)
         if stack > 1:
             self._ages[at] = self._put(self._head_ages[envs])
 
@@ -330,20 +288,11 @@ class Replay:
     def _observations(self, slots: Tensor) -> Tensor:
         if self._spec.stack == 1:
             obs = self._frames.index_select(0, slots)
-            return self._laid_out(obs) if self._spec.pixels else obs
-        frames = (slots[:, None] - self._lags * self._envs) % self._size  # [batch, stack]
-        frames.masked_fill_(self._lags > self._ages[slots][:, None], self._size)
-        stacks = self._frames.index_select(0, frames.flatten()).unflatten(0, frames.shape)
-        return self._laid_out(stacks)
-
-    def _laid_out(self, frames: Tensor) -> Tensor:
-        return frames if self._device.type == "mps" else channels_last(frames)  # see `suit_device`
-
-
-def _storage(wanted: torch.device, size: int, frame_shape: tuple[int, ...]) -> torch.device:
-    """MPS reads zeros past 2**31 elements (PyTorch's issue 188756). It shares host memory."""
-    too_long = wanted.type == "mps" and (size + 1) * math.prod(frame_shape) >= 2**31
-    return torch.device("cpu") if too_long else wanted
+        else:
+            frames = (slots[:, None] - self._lags * self._envs) % self._size  # [batch, stack]
+            frames.masked_fill_(self._lags > self._ages[slots][:, None], self._size)
+            obs = self._frames.index_select(0, frames.flatten()).unflatten(0, frames.shape)
+        return channels_last(obs) if self._spec.pixels and self._device.type != "mps" else obs
 
 
 def _compress(table: Tensor) -> list[Tensor]:

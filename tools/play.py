@@ -23,7 +23,7 @@ from common.errors import UserError, plain_errors
 from common.extras.video import Video, require_video
 from common.run import cut_warning, eval_env_count, open_envs
 from common.spaces import Reading, Spec
-from common.text import printable, say, show_number
+from common.errors import printable, say, show_number
 from tools.display.viewer import SeenEnough, Viewer
 from tools.display.window import Window
 from tools.scripts import load_run, run_flags

@@ -1,15 +1,6 @@
-"""One vectorised interface over Atari, Gymnasium, PettingZoo and Unity, and evaluation on it."""
+"""One vectorised interface over every kind of env, and evaluation on it."""
 
 from .evaluation import Episode, evaluate, play_episodes
-from .vector import Envs, Step, atari_protocol, env_seeds, is_scene
+from .vector import Envs, Step, env_seeds
 
-__all__ = [
-    "Envs",
-    "Episode",
-    "Step",
-    "atari_protocol",
-    "env_seeds",
-    "evaluate",
-    "is_scene",
-    "play_episodes",
-]
+__all__ = ["Envs", "Episode", "Step", "env_seeds", "evaluate", "play_episodes"]

@@ -9,9 +9,10 @@ from ale_py import ALEInterface, LoggerMode, roms
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AutoresetMode
 
+from ..device import core_count
 from ..errors import UserError
 from ..spaces import Spec
-from .backend import Facts, Outcome
+from .backend import Facts, Outcome, Recipe
 
 # The DQN papers' protocol, under the emulator's own names for its settings.
 _PROTOCOL: dict[str, Any] = {
@@ -75,27 +76,29 @@ def find_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] | N
 class Emulators:
     """Games that step on native threads between `send` and `recv`."""
 
-    def __init__(
-        self, protocol: dict[str, Any], count: int, threads: int, lives_end: bool, render: bool
-    ) -> None:
+    def __init__(self, recipe: Recipe, *, in_colour: bool = False) -> None:
+        if recipe.wrappers or recipe.workers:
+            raise UserError("Atari's emulator takes no wrappers or workers: leave them out")
+        protocol = find_protocol(str(recipe.env_id), recipe.env_kwargs) or {}
         ALEInterface.setLoggerMode(LoggerMode.Error)
         # The emulator's own life handling restarts the whole game or returns stale memory,
         # so it stays off and `recv` watches the count of lives.
         self._games = AtariVectorEnv(
-            **protocol,
-            num_envs=count,
-            num_threads=min(threads, count),
+            **protocol | (_IN_COLOUR if in_colour else {}),
+            num_envs=recipe.num_envs,
+            num_threads=min(recipe.threads or core_count(), recipe.num_envs),
             autoreset_mode=AutoresetMode.SAME_STEP,
             reward_clipping=False,
         )
-        self._lives_end = lives_end
+        self._lives_end = recipe.terminal_on_life_loss
         names = [action.name.lower() for action in self._games.ale.get_action_set()]
         shape = self._games.single_observation_space.shape or ()
         spec = Spec(obs_shape=shape, num_actions=len(names), stack=protocol["stack_num"])
         notes = ["Atari protocol: " + ", ".join(f"{key}={x}" for key, x in protocol.items())]
-        self.facts = Facts(spec, True, 60 / protocol["frameskip"], names, notes)
+        self.facts = Facts(spec, True, 60 / protocol["frameskip"], names, notes, protocol)
         # The emulator can't render, but a twin in colour stays in step with it.
-        self._twin = Emulators(protocol | _IN_COLOUR, 1, 1, False, False) if render else None
+        twin = recipe._replace(num_envs=1, render=False)
+        self._twin = Emulators(twin, in_colour=True) if recipe.render else None
 
     def check(self) -> None:
         pass

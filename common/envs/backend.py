@@ -9,12 +9,18 @@ from ..spaces import Reading, Spec
 
 
 class Recipe(NamedTuple):
-    """How to make and read one env."""
+    """What a backend is made from, and so the arguments of `Envs`."""
 
     env_id: str | Callable[..., Any]
-    env_kwargs: dict[str, Any]
-    wrappers: Sequence[str]
-    reading: Reading
+    num_envs: int = 1
+    env_kwargs: dict[str, Any] = {}
+    wrappers: Sequence[str] = ()
+    reading: Reading = Reading()
+    workers: int = 0  # processes to step Gymnasium's envs in
+    threads: int | None = None  # for Atari's emulators; by default one for each core
+    terminal_on_life_loss: bool = False
+    render: bool = False  # lets `backend.render()` picture the first env
+    launch_seed: int | tuple[int, ...] = 0  # for a simulator that `reset` can't seed
 
 
 class Facts(NamedTuple):
@@ -23,7 +29,9 @@ class Facts(NamedTuple):
     frame_rate: float  # steps in a second of play
     action_names: list[str]
     notes: list[str]  # how the env is read, for the start of a run
-    goals: tuple[slice, ...] = ()  # where a goal env's vector has the achieved and the desired one
+    protocol: dict[str, Any] | None = None  # an Atari game, and the emulator's settings
+    fixed_flags: dict[str, Any] = {}  # any that the simulator decides, such as `num_envs`
+    single_instance: bool = False  # whether no second one can be opened, for evaluation
 
 
 class Outcome(NamedTuple):
@@ -43,19 +51,10 @@ class Backend(Protocol):
 
     facts: Facts
 
-    def check(self) -> None:
-        """Refuse an env that breaks its own spaces. It may take a step."""
-
+    def check(self) -> None: ...  # refuses an env that breaks its own spaces, and may take a step
     def reset(self, seeds: list[int]) -> np.ndarray: ...
-
     def send(self, actions: np.ndarray) -> None: ...
-
     def recv(self) -> Outcome: ...
-
-    def doubts(self) -> dict[str, str]:
-        """Warnings about what has been lost of the observations, each under a lasting key."""
-
-    def render(self) -> np.ndarray:
-        """A picture of the first env."""
-
+    def doubts(self) -> dict[str, str]: ...  # what the observations have lost, by a lasting key
+    def render(self) -> np.ndarray: ...  # a picture of the first env
     def close(self) -> None: ...

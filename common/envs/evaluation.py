@@ -1,7 +1,7 @@
 """Scoring a policy by whole episodes."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,10 @@ from .vector import Envs, Step, env_seeds
 
 MAX_EVAL_STEPS = 10_000  # by default, ends an episode in an env that has no time limit
 _MAX_STALE_STEPS = 600  # ends a game that has shown no new screen for this long
+CUT_WARNING = (
+    "an evaluation episode was cut at {:,} steps, and counts with its score so far: "
+    "--eval-max-steps moves the cut"
+)
 
 
 class Episode(NamedTuple):
@@ -22,18 +26,14 @@ class Episode(NamedTuple):
     cut: str  # if the env didn't end it: "steps", or on Atari "stale"
 
 
-def evaluate(
-    act: Callable[[Tensor], Tensor],
-    envs: Envs,
-    *,
-    episodes: int,
-    seed: int | tuple[int, ...],
-    epsilon: float = 0.0,
-) -> list[float]:
-    """Raw scores of whole episodes, with a random action at the rate `epsilon`."""
-    return [
-        x.score for x in play_episodes(act, envs, episodes=episodes, seed=seed, epsilon=epsilon)
-    ]
+def eval_env_count(episodes: int, num_envs: int, *, atari: bool) -> int:
+    """A simulator may limit its instances, so evaluation opens no more than training does."""
+    return min(episodes, 16, 16 if atari else num_envs)
+
+
+def evaluate(act: Callable[[Tensor], Tensor], envs: Envs, **options: Any) -> list[float]:
+    """Raw scores of whole `episodes` from a `seed`. The options are those of `play_episodes`."""
+    return [episode.score for episode in play_episodes(act, envs, **options)]
 
 
 @torch.no_grad()
@@ -43,7 +43,7 @@ def play_episodes(
     *,
     episodes: int,
     seed: int | tuple[int, ...],
-    epsilon: float = 0.0,
+    epsilon: float = 0.0,  # the chance of a random action
     max_steps: int | None = None,
     film: Callable[[np.ndarray], None] | None = None,  # gets each picture of the first episode
     watch: Callable[[Tensor, Tensor, Step], None] | None = None,  # and each obs, action and step
@@ -54,51 +54,39 @@ def play_episodes(
     count, spec = envs.num_envs, envs.spec
     random = np.random.default_rng(np.random.SeedSequence(seed).spawn(1)[0])
     seeds, played = env_seeds(seed, episodes + count), dict[int, Episode]()
-    limit = max_steps or (np.inf if envs.backend.facts.has_time_limit else MAX_EVAL_STEPS)
+    limit = max_steps or (np.inf if envs.facts.has_time_limit else MAX_EVAL_STEPS)
 
-    def choose(obs: Tensor) -> Tensor:
-        if film and 0 not in played:
-            film(envs.backend.render())
-        actions = act(obs).cpu()
-        if epsilon == 0:
-            return actions
-        others = spec.first_action + random.integers(spec.num_actions, size=count)
-        return torch.from_numpy(np.where(random.random(count) < epsilon, others, actions.numpy()))
-
-    def advance(obs: Tensor) -> Step:
-        step = envs.step(actions := choose(obs))
-        if watch:
-            watch(obs, actions, step)
-        return step
-
-    with own_randomness(envs.device, seeds[0]):  # for envs that draw from the global generators
+    with own_randomness(envs.device, seeds[0]):  # for envs that sample from the global generators
         for first in range(0, episodes, count):
             obs = envs.reset_each(seeds[first : first + count])
-            wanted = min(count, episodes - first)
-            for env, episode in _play_round(advance, envs, obs, wanted, limit):
-                played[first + env] = episode
+            playing, stale = set(range(min(count, episodes - first))), np.zeros(count, int)
+            screens: list[set[int]] = [set() for _ in range(count)]
+            while playing:
+                if film and 0 not in played:
+                    film(envs.backend.render())
+                actions = act(obs).cpu()
+                if epsilon:
+                    others = spec.first_action + random.integers(spec.num_actions, size=count)
+                    actions = torch.tensor(
+                        np.where(random.random(count) < epsilon, others, actions)
+                    )
+                step = envs.step(actions)
+                if watch:
+                    watch(obs, actions, step)
+                obs = step.obs
+                for env, frame in enumerate(obs[:, -1].contiguous().cpu() if envs.protocol else ()):
+                    screen = zlib.crc32(frame.numpy())
+                    stale[env] = stale[env] + 1 if screen in screens[env] else 0
+                    screens[env].add(screen)
+                over = step.done | (stale >= _MAX_STALE_STEPS) | (step.episode_length >= limit)
+                for env in playing.intersection(np.flatnonzero(over).tolist()):
+                    playing.remove(env)
+                    played[first + env] = _episode(step, env, limit)
     return [played[index] for index in range(episodes)]
 
 
-def _play_round(
-    advance: Callable[[Tensor], Step], envs: Envs, obs: Tensor, wanted: int, limit: float
-) -> Iterator[tuple[int, Episode]]:
-    playing, stale = set(range(wanted)), np.zeros(envs.num_envs, int)
-    screens: list[set[int]] = [set() for _ in stale]
-    while playing:
-        step = advance(obs)
-        obs = step.obs
-        if envs.protocol:
-            for env, frame in enumerate(obs[:, -1].contiguous().cpu().numpy()):
-                screen = zlib.crc32(frame)
-                stale[env] = stale[env] + 1 if screen in screens[env] else 0
-                screens[env].add(screen)
-        over = step.done | (stale >= _MAX_STALE_STEPS) | (step.episode_length >= limit)
-        for env in playing.intersection(np.flatnonzero(over).tolist()):
-            playing.remove(env)
-            score, length = float(step.episode_return[env]), int(step.episode_length[env])
-            cut = "" if step.done[env] else "steps" if length >= limit else "stale"
-            yield (
-                env,
-                Episode(score, length, {} if envs.protocol else dict(step.info[env] or {}), cut),
-            )
+def _episode(step: Step, env: int, limit: float) -> Episode:
+    score, length = float(step.episode_return[env]), int(step.episode_length[env])
+    cut = "" if step.done[env] else "steps" if length >= limit else "stale"
+    info = step.info[env] if isinstance(step.info, list) else None
+    return Episode(score, length, dict(info or {}), cut)

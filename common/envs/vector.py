@@ -1,8 +1,8 @@
 """`Envs`: any backend's envs as tensors on a device, with each episode's score kept."""
 
+import importlib
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..device import core_count, to_device
-from ..errors import RunError, UserError
-from ..spaces import Reading, channels_last
+from ..device import to_device
+from ..errors import RunError
+from ..spaces import channels_last
 from .backend import Backend, Recipe
+
+
+def _is_atari(recipe: Recipe) -> bool:
+    if not isinstance(env_id := recipe.env_id, str) or ":" in env_id:
+        return False
+    if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
+        return False  # such as Blackjack-v1, which only shares a game's name
+    from .atari import find_protocol
+
+    return find_protocol(env_id, recipe.env_kwargs) is not None
+
+
+# Each backend's module and class. The first whose test a recipe passes is imported.
+_BACKENDS: dict[tuple[str, str], Callable[[Recipe], bool]] = {
+    (".atari", "Emulators"): _is_atari,
+    ("..extras.unity.scene", "Scene"): lambda recipe: str(recipe.env_id).startswith("unity:"),
+    ("..extras.workers", "Workers"): lambda recipe: recipe.workers > 0,
+    (".gym_envs", "GymEnvs"): lambda recipe: True,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,63 +45,23 @@ class Step:
     reward: np.ndarray  # the learner's reward: clipped on Atari
     terminal: np.ndarray  # stop bootstrapping: a true end or a lost life, never a time limit
     done: np.ndarray  # the episode is over, and the env has been reset
-    episode_return: np.ndarray  # the raw score so far: where `done`, the whole episode's
-    episode_length: np.ndarray
-    info: Any  # a list with each env's dict; on Atari, one dict of arrays
-    # In a team's step, each dict has every agent's `rewards` and `terminals`.
+    episode_return: Any = None  # the raw score so far: where `done`, the whole episode's
+    episode_length: Any = None
+    info: Any = None  # a list with each env's dict; on Atari, one dict of arrays
 
 
 class Envs:
-    """`num_envs` copies of an env. Call `reset`, then `step`, or `send` and later `recv`.
+    """`num_envs` copies of an env. Call `reset`, then `step`, or `send` and later `recv`."""
 
-    A Unity scene has as many envs as it has agents, whatever `num_envs` asks for.
-    """
-
-    def __init__(
-        self,
-        env_id: str | Callable[..., Any],
-        *,
-        num_envs: int = 1,
-        env_kwargs: dict[str, Any] | None = None,
-        terminal_on_life_loss: bool = False,
-        device: torch.device | str = "cpu",
-        threads: int | None = None,
-        wrappers: Sequence[str] = (),
-        reading: Reading | None = None,
-        workers: int = 0,
-        render: bool = False,  # lets `backend.render()` picture the first env
-        scene_seed: int | tuple[int, ...] = 0,  # a Unity player's, which `reset` can't change
-    ) -> None:
-        self.num_envs, self.device = num_envs, torch.device(device)
-        recipe = Recipe(env_id, env_kwargs or {}, wrappers, reading or Reading())
-        self.protocol = atari_protocol(env_id, recipe.env_kwargs)  # None unless it is Atari
-        self.backend: Backend
-        if self.protocol:
-            from .atari import Emulators
-
-            if wrappers or workers:
-                raise UserError("Atari's emulator takes no wrappers or workers: leave them out")
-            threads = threads or core_count()
-            self.backend = Emulators(
-                self.protocol, num_envs, threads, terminal_on_life_loss, render
-            )
-        elif is_scene(env_id):
-            from ..extras.unity.scene import Scene
-
-            if wrappers or workers:
-                raise UserError("a Unity scene takes no wrappers or workers: leave them out")
-            self.backend = scene = Scene(recipe, env_seeds(scene_seed, 1)[0])
-            self.num_envs = len(scene.teams)
-        elif workers:
-            from ..extras.workers import Workers
-
-            self.backend = Workers(recipe, num_envs, workers, render)
-        else:
-            from .gym_envs import GymEnvs
-
-            self.backend = GymEnvs(recipe, num_envs, render)
-        self.spec = self.backend.facts.spec
-        self.waited = 0.0  # seconds spent in `recv`
+    def __init__(self, env_id: Any, *, device: torch.device | str = "cpu", **options: Any) -> None:
+        """The options are the fields of `Recipe`."""
+        recipe = Recipe(env_id, **{name: x for name, x in options.items() if x is not None})
+        module, name = next(place for place, serves in _BACKENDS.items() if serves(recipe))
+        self.backend: Backend = getattr(importlib.import_module(module, __package__), name)(recipe)
+        self.facts, self.device = self.backend.facts, torch.device(device)
+        self.spec, self.protocol = self.facts.spec, self.facts.protocol
+        self.num_envs = self.facts.fixed_flags.get("num_envs", recipe.num_envs)
+        self.waiting_since: float | None = None  # the monotonic time, while an env has control
         self._next_call = "reset"
 
     def reset(self, *, seed: int | tuple[int, ...]) -> Tensor:
@@ -95,7 +74,7 @@ class Envs:
             self.backend.recv()
         self.returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         self._next_call = "send"
-        return self._tensor(self.backend.reset(seeds))
+        return self._tensor(self._wait_for(self.backend.reset, seeds))
 
     def send(self, actions: Tensor) -> None:
         """Hand over one action an env. Atari's emulators run until `recv`, beside the caller."""
@@ -103,13 +82,10 @@ class Envs:
         # The emulator hangs for good on a bad action or a call out of turn.
         if chosen.shape != (self.num_envs, *spec.action_shape):
             raise ValueError(f"expected one action for each env, not shape {chosen.shape}")
-        if spec.branches:
-            places = chosen.reshape(self.num_envs, -1) - spec.action_low
-            if not ((places >= 0) & (places < spec.branches)).all():
-                raise ValueError(f"actions {chosen} are not all in the env's action space")
-        elif spec.discrete:
-            legal = range(spec.first_action, spec.first_action + spec.num_actions)
-            if chosen.dtype.kind != "i" or not all(action in legal for action in chosen.tolist()):
+        if spec.discrete:
+            places = chosen.reshape(self.num_envs, -1) - (spec.action_low or spec.first_action)
+            fits = places.min() >= 0 and (places < (spec.branches or spec.num_actions)).all()
+            if chosen.dtype.kind != "i" and not spec.branches or not fits:
                 raise ValueError(f"actions {chosen} are not all in the env's action space")
         elif not np.isfinite(chosen).all():
             raise RunError("the agent chose a NaN or an infinity: try a lower --learning-rate")
@@ -118,9 +94,7 @@ class Envs:
 
     def recv(self) -> Step:
         self._take_turn("recv", "send")
-        began = time.perf_counter()
-        obs, next_obs, reward, score, terminal, done, info = self.backend.recv()
-        self.waited += time.perf_counter() - began
+        obs, next_obs, reward, score, terminal, done, info = self._wait_for(self.backend.recv)
         reward = reward.astype(np.float32)
         if not np.isfinite(reward).all():
             raise RunError("the env gave a NaN or an infinity as a reward")
@@ -142,29 +116,10 @@ class Envs:
         self.send(actions)
         return self.recv()
 
-    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What a goal env pays for each row's pair of goals, and whether it ends the episode."""
-        backend: Any = self.backend
-        self._take_turn("send", "send")
-        return backend.judge(achieved, desired)
-
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(env, *args)` on the first Gymnasium env, in whichever process holds it."""
         backend: Any = self.backend
-        self._take_turn("send", "send")
-        return backend.call(function, *args)
-
-    @contextmanager
-    def lent(self, step: Step) -> Iterator[None]:
-        """Free a lone Gymnasium env for other use, after the `step` that has ended its episode.
-
-        The next episode then starts again from the same random state, and `step.obs` shows it.
-        """
-        backend: Any = self.backend
-        bookmark, waited = backend.bookmark(), self.waited
-        yield
-        self.returns[:], self._lengths[:], self.waited = 0, 0, waited
-        step.obs.copy_(self._tensor(backend.restart(bookmark)))
+        return self._wait_for(backend.call, function, *args)
 
     def close(self) -> None:
         turn, self._next_call = self._next_call, "nothing"
@@ -172,6 +127,12 @@ class Envs:
             self.backend.recv()
         if turn != "nothing":
             self.backend.close()
+
+    def _wait_for(self, method: Callable[..., Any], *args: Any) -> Any:
+        self.waiting_since = time.monotonic()
+        result = method(*args)
+        self.waiting_since = None  # not after an exception, which thus shows where it came from
+        return result
 
     def _take_turn(self, call: str, then: str) -> None:
         if self._next_call != call:
@@ -182,25 +143,10 @@ class Envs:
         if self.spec.pixels:
             frames = to_device(obs, self.device)
             return frames if frames.is_mps else channels_last(frames)  # see `suit_device`
-        if obs.dtype != np.uint8 and not np.isfinite(obs).all():
+        if not np.isfinite(obs).all():
             raise RunError("the env gave a NaN or an infinity in an observation")
         return to_device(obs, self.device)
 
 
 def env_seeds(seed: int | tuple[int, ...], count: int) -> list[int]:
     return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
-
-
-def is_scene(env_id: Any) -> bool:
-    return isinstance(env_id, str) and env_id.startswith("unity:")
-
-
-def atari_protocol(env_id: Any, env_kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """The game and the emulator's settings, or None if `env_id` is not an Atari game."""
-    if not isinstance(env_id, str) or ":" in env_id:
-        return None
-    if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
-        return None  # such as Blackjack-v1, which only shares a game's name
-    from .atari import find_protocol
-
-    return find_protocol(env_id, env_kwargs)

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import first_line
-from ..text import say
+from ..errors import first_line, say
 
 _SETTINGS: dict[str, Any] = {
     "init_timeout": 30,
     "finish_timeout": 60,
     # By default W&B also sends the console, the code, the git state, the packages and the machine.
+    "host": "plainrl",  # in place of this machine's name
     "console": "off",
     "save_code": False,
     "disable_git": True,
@@ -45,22 +45,25 @@ class Tracker:
                 name=folder.name,
                 id=config["id"],
                 resume="allow",
-                config=args | {"algo": config["algo"], "origin": None},
+                config=args | {"algo": config["algo"]},
                 dir=folder,
                 settings=wandb.Settings(**_SETTINGS),
             )
             # W&B drops its own steps when they go back, as they do after a resume.
             self._run.define_metric("*", step_metric="global_step")
 
-    def write(self, step: int, values: dict[str, float]) -> None:
+    def write(self, step: int, seconds: float, values: dict[str, float]) -> None:
         if self._run:
             with self._guarded():
                 self._run.log({"global_step": step, **values})
 
-    def close(self, *, failed: bool) -> None:
+    def __enter__(self) -> "Tracker":
+        return self
+
+    def __exit__(self, failure: Any, *_: Any) -> None:
         if self._run:
             with self._guarded():
-                self._run.finish(exit_code=int(failed))
+                self._run.finish(exit_code=int(failure is not None))
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -35,7 +35,7 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _serve(pipe: Any, recipe: bytes, count: int, render: bool, seed: int) -> None:
+def _serve(pipe: Any, recipe: bytes, own: dict[str, Any], seed: int) -> None:
     """A worker's life: it calls the methods that the run names, and sends back what they give."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # the run saves first, and then ends its workers
         if hasattr(signal, name):
@@ -46,7 +46,7 @@ def _serve(pipe: Any, recipe: bytes, count: int, render: bool, seed: int) -> Non
     seed_generators(seed)
     envs = None
     try:
-        envs = GymEnvs(pickle.loads(recipe).fn, count, render)
+        envs = GymEnvs(pickle.loads(recipe).fn._replace(**own))
         pipe.send(envs.facts)
         while request := pipe.recv():
             method, *args = request
@@ -65,7 +65,7 @@ def _serve(pipe: Any, recipe: bytes, count: int, render: bool, seed: int) -> Non
 
 
 class Workers:
-    def __init__(self, recipe: Recipe, count: int, workers: int, render: bool) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         try:
             packed = pickle.dumps(CloudpickleWrapper(recipe))  # type: ignore[arg-type]
         except Exception as error:
@@ -75,14 +75,17 @@ class Workers:
         context: Any = multiprocessing.get_context("spawn" if spawn else "forkserver")
         if not spawn:
             context.set_forkserver_preload(["torch", "gymnasium", "tyro"])
-        self._shares = np.array_split(np.arange(count), min(workers, count))
+        self._shares = np.array_split(
+            np.arange(count := recipe.num_envs), min(recipe.workers, count)
+        )
         self._pipes: list[Any] = []
         self._processes: list[Any] = []
         atexit.register(self.close)
         try:
             for share in self._shares:
                 ours, theirs = context.Pipe()
-                args = theirs, packed, len(share), render and not share[0], np.random.randint(2**31)
+                own = {"num_envs": len(share), "render": recipe.render and not share[0]}
+                args = theirs, packed, own, np.random.randint(2**31)
                 (process := context.Process(target=_serve, args=args)).start()
                 theirs.close()
                 self._pipes.append(ours)
@@ -105,15 +108,6 @@ class Workers:
     def recv(self) -> Outcome:
         *arrays, infos = zip(*self._replies(), strict=True)
         return Outcome._make([*map(np.concatenate, arrays), [x for each in infos for x in each]])
-
-    def bookmark(self) -> Any:
-        return self._ask_first("bookmark")
-
-    def restart(self, bookmark: Any) -> np.ndarray:
-        return self._ask_first("restart", bookmark)
-
-    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, ...]:
-        return self._ask_first("judge", achieved, desired)
 
     def call(self, function: Any, *args: Any) -> Any:
         return self._ask_first("call", function, *args)

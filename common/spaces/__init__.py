@@ -1,6 +1,8 @@
 """What an env's observations and actions look like to an agent."""
 
-from ._observations import Encoder, Reading, channels_last, prepare_obs
-from ._spec import Spec, describe_actions
+from .observations import Reading, channels_last, make_encoder, prepare_obs
+from .scalers import RewardScaler, Scaler
+from .spec import SERVED_BY, Spec, describe_actions
 
-__all__ = ["Encoder", "Reading", "Spec", "channels_last", "describe_actions", "prepare_obs"]
+__all__ = ["SERVED_BY", "Reading", "RewardScaler", "Scaler", "Spec"]
+__all__ += ["channels_last", "describe_actions", "make_encoder", "prepare_obs"]

@@ -13,7 +13,7 @@ from common.checkpoints import read_config, read_json
 from common.errors import UserError, first_line
 from common.flags import RunArgs, flag_values
 from common.metrics import read_metrics
-from common.text import printable
+from common.errors import printable
 
 import numpy as np
 

@@ -6,9 +6,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import UserError
-
-COLUMNS = ["step", "seconds", "name", "value"]
+from ..errors import UserError
+from ..run.logs import COLUMNS
 
 
 class Row(NamedTuple):

@@ -1,6 +1,6 @@
 """`Spec`: the shapes and bounds that an agent is built for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +9,14 @@ import numpy as np
 from ..errors import UserError
 
 _UNBOUNDED = 1e18  # a bound this large stands for none: its square is near the largest float32
+# Each kind of action space, and the values of a script's `Args.actions` that serve it.
+SERVED_BY = {
+    "Discrete": ("discrete", "masked", "any", "multi"),
+    "Box": ("bounded", "any", "multi"),
+    "unbounded Box": ("any", "multi"),
+    "MultiDiscrete or MultiBinary": ("multi",),
+    "masked": ("masked", "multi"),  # which also read images inside a Dict
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +40,8 @@ class Spec:
     time_feature: bool = False
     mask_size: int = 0  # `num_actions` if there is a mask, in which 1 means allowed
     channels: str = "auto"  # as --channel-order
-    team: tuple[tuple[int, int], ...] = ()  # each agent's features and actions, in their order
-    sensors: tuple[tuple[tuple[int, ...], ...], ...] = ()  # in Unity: each agent's sensors' shapes
+    extras: dict[str, Any] = field(default_factory=dict, hash=False)  # what an extra's env adds
+    space: Any = field(default=None, compare=False)  # the env's observation space, for `predict`
 
     def __post_init__(self) -> None:
         """Agents work in float32, so bounds are rounded inward to it."""
@@ -48,6 +56,12 @@ class Spec:
     @property
     def pixels(self) -> bool:
         return len(self.obs_shape) == 3
+
+    @property
+    def action_kind(self) -> str:
+        if self.discrete:
+            return "MultiDiscrete or MultiBinary" if self.branches else "Discrete"
+        return "Box" if np.isfinite(self.action_low + self.action_high).all() else "unbounded Box"
 
 
 def describe_actions(space: gym.Space[Any]) -> dict[str, Any]:

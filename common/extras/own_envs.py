@@ -1,7 +1,8 @@
-"""Making one Gymnasium env from its id, class or factory, and wrapping it."""
+"""Any env but a stock one as it is: making it from an id, class or factory, and wrapping it."""
 
 import ast
 import importlib
+import inspect
 import io
 import os
 import re
@@ -12,9 +13,12 @@ from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
+from ..envs.gym_envs import layers
 from ..errors import UserError, first_line, missing_extra
-from ..extras.teams import Team
+from ..spaces import Spec
+from .teams import Team
 
 OLD_API = (
     "this env has the old Gym API: port it to Gymnasium's, where reset(seed=...) returns "
@@ -83,21 +87,24 @@ def _make_registered(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env[Any, An
         with warnings.catch_warnings(), explaining_clashes():
             warnings.simplefilter("ignore", DeprecationWarning)
             return gym.make(env_id, **{"disable_env_checker": True, **env_kwargs})
-    except gym.error.DependencyNotInstalled as error:
+    except (gym.error.Error, ImportError, TypeError) as error:
+        raise _explained(error, env_id) from error
+
+
+def _explained(error: Exception, env_id: str) -> Exception:
+    """What stopped `gym.make`, as a user's mistake if it is one."""
+    if isinstance(error, TypeError):
+        return UserError(OLD_API) if "gymnasium.Env" in str(error) else error
+    if isinstance(error, gym.error.DependencyNotInstalled):
         for extra in ("box2d", "mujoco"):
             if extra in str(error).lower():
-                raise missing_extra(env_id, extra, f'"gymnasium[{extra}]"') from error
-        raise UserError(f"can't make {env_id}: {first_line(error)}") from error
-    except (gym.error.Error, ImportError) as error:
-        from .atari import similar_games
+                return missing_extra(env_id, extra, f'"gymnasium[{extra}]"')
+        return UserError(f"can't make {env_id}: {first_line(error)}")
+    from ..envs.atari import similar_games
 
-        games = similar_games(env_id)
-        hint = f"did you mean the Atari game {games[0]}?" if games else first_line(error)
-        raise UserError(f"unknown --env-id {env_id!r}: {hint}") from error
-    except TypeError as error:
-        if "gymnasium.Env" in str(error):
-            raise UserError(OLD_API) from error
-        raise
+    games = similar_games(env_id)
+    hint = f"did you mean the Atari game {games[0]}?" if games else first_line(error)
+    return UserError(f"unknown --env-id {env_id!r}: {hint}")
 
 
 def _call_factory(factory: Callable[..., Any], env_kwargs: dict[str, Any]) -> gym.Env[Any, Any]:
@@ -165,3 +172,69 @@ def make_env(
         env.close()
         raise
     return env
+
+
+def try_a_step(env: Any, encode: Any, spec: Spec) -> None:
+    """Refuse an env that breaks Gymnasium's API or its own spaces."""
+    with explaining_clashes():
+        try:
+            obs, info = _expect(2, env.reset(seed=0))
+            encode(obs, info, 0)
+            outcome = _expect(5, env.step(_first_action(env.action_space, spec, info)))
+        except (TypeError, ValueError):  # a wrapper has tripped first, or the env has a fault
+            if not {"seed", "kwargs"} & inspect.signature(env.unwrapped.reset).parameters.keys():
+                raise UserError(OLD_API) from None
+            info = _expect(2, env.unwrapped.reset(seed=0))[1]
+            _expect(5, env.unwrapped.step(_first_action(env.action_space, spec, info)))
+            raise
+    encode(outcome[0], outcome[4], 1, final=True)
+    for value, name in zip(outcome[1:4], ("reward", "terminated", "truncated"), strict=True):
+        if (array := np.asarray(value)).size != 1 or array.dtype.kind not in "biuf":
+            raise UserError(f"the env's step must give one number as `{name}`, not {value!r}")
+
+
+def _first_action(space: Any, spec: Spec, info: dict[str, Any]) -> Any:
+    """The first that any mask allows, since an env may insist on it. For a Box, near zero."""
+    if not spec.discrete:
+        return np.zeros(space.shape, space.dtype).clip(space.low, space.high)
+    mask = info.get("action_mask", ()) if spec.mask_size or not spec.branches else ()
+    mask = np.hstack([*mask, []]) if isinstance(mask, tuple | list) else np.ravel(mask)
+    parts = np.split(mask[: spec.num_actions], np.cumsum(spec.branches[:-1], dtype=int))
+    action = np.add(spec.action_low or spec.first_action, [np.append(x, 0).argmax() for x in parts])
+    return action.reshape(space.shape).astype(space.dtype) if spec.branches else int(action[0])
+
+
+def _expect(count: int, values: Any) -> Any:
+    whole = isinstance(values, tuple | list) and len(values) == count
+    if not (whole and isinstance(values[-1], dict | None)):
+        raise UserError(OLD_API)
+    return (*values[:-1], values[-1] or {})
+
+
+def import_path(factory: Any) -> str:
+    """The --env-id that a run saves for a class or function that it was given from Python."""
+    name = getattr(factory, "__qualname__", "<callable>")
+    is_an_id = any(spec.name == name for spec in gym.registry.values())
+    return f"{factory.__module__}:{name}{'()' * is_an_id}"
+
+
+def doubts(env: Any) -> dict[str, str]:
+    kinds = gym.wrappers.NormalizeReward | gym.wrappers.NormalizeObservation
+    return {
+        name: f"{name}'s statistics start afresh in each env and are not saved, which spoils "
+        "scores and saved agents: leave the scaling to the script"
+        for name in (type(layer).__name__ for layer in layers(env) if isinstance(layer, kinds))
+    }
+
+
+def picture(env: Any, obs: np.ndarray) -> np.ndarray:
+    """What the env renders, or else the last plane of its image."""
+    if env.render_mode != "rgb_array":
+        return obs[-1]
+    try:
+        return np.asarray(env.render())
+    except Exception as error:
+        raise UserError(
+            f"the env can't render here ({type(error).__name__}), so it can't be shown. "
+            "Without a display, MuJoCo needs MUJOCO_GL=egl or osmesa"
+        ) from error

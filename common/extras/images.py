@@ -1,4 +1,4 @@
-"""One image or vector of an observation: its array for the agent, and what that array loses."""
+"""One image of an observation: its array for the agent, and what that array loses."""
 
 import math
 from typing import Any
@@ -6,14 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..errors import RunError, UserError, first_line
-
-
-def _misfit(name: str, shape: Any, declared: Any) -> UserError:
-    return UserError(
-        f"the env gave {name} of shape {shape}, but its observation_space declares {declared}: "
-        "make them agree"
-    )
+from ..errors import RunError, UserError
 
 
 def _channels_come_last(shape: tuple[int, ...]) -> bool:
@@ -47,7 +40,10 @@ class Image:
     def __call__(self, obs: Any) -> np.ndarray:
         if (obs := np.asarray(obs)).shape != self._declared:
             if obs.squeeze().shape != tuple(side for side in self._declared if side > 1):
-                raise _misfit(self._name, obs.shape, self._declared)
+                raise UserError(
+                    f"the env gave {self._name} of shape {obs.shape}, but its observation_space "
+                    f"declares {self._declared}: make them agree"
+                )
             obs = obs.reshape(self._declared)
         if obs.dtype != np.uint8 or (self._low, self._high) != (0, 255):
             least, most = float(obs.min()), float(obs.max())
@@ -59,18 +55,18 @@ class Image:
             self._rounded = self._rounded or bool(abs(levels - obs).max() > 1e-3)
         return np.array(self._planes(obs), np.uint8)
 
-    def doubt(self) -> str:
+    def doubts(self) -> dict[str, str]:
         level = (self._high - self._low) / 255
         if self._least < self._low - level / 2 or self._most > self._high + level / 2:
             effect = "the rest is clipped"
         elif self._rounded and 0 < self._most - self._least < 16 * level:
             effect = "its 256 levels show little or nothing"
         else:
-            return ""
-        return (
-            f"{self._name} is declared from {self._low:g} to {self._high:g} but has run from "
-            f"{self._least:g} to {self._most:g}, so {effect}: declare the true range"
-        )
+            return {}
+        return {
+            self._name: f"{self._name} is declared from {self._low:g} to {self._high:g} but has "
+            f"run from {self._least:g} to {self._most:g}, so {effect}: declare the true range"
+        }
 
     def _planes(self, image: np.ndarray) -> np.ndarray:
         return (np.moveaxis(image, -1, -3) if self._last else image).reshape(
@@ -78,44 +74,10 @@ class Image:
         )
 
 
-class Vector:
-    """Anything of a fixed size, as flat float32. A Discrete becomes one-hot."""
-
-    def __init__(self, space: gym.Space[Any], name: str) -> None:
-        self._space, self._name, self._calls = space, name, 0
-        self.shape: tuple[int, ...] = (int(gym.spaces.flatdim(space)),)
-        self._least, self._most = np.full(self.shape, np.inf), np.full(self.shape, -np.inf)
-        self._lost_integer, self._is_box = 0, isinstance(space, gym.spaces.Box)
-
-    def __call__(self, obs: Any) -> np.ndarray:
-        try:
-            if not self._is_box:
-                obs = gym.spaces.flatten(self._space, obs)
-            flat = np.array(obs, np.float32).ravel()  # a copy, as the env may reuse its memory
-        except (LookupError, TypeError, ValueError) as error:
-            raise UserError(
-                f"the env gave {self._name} that doesn't fit {self._space} ({first_line(error)}): "
-                "make them agree"
-            ) from error
-        if flat.shape != self.shape:
-            raise _misfit(self._name, np.shape(obs), self._space.shape or self.shape)
-        self._calls += 1
-        if self._calls < 200 or self._calls % 101 == 0:  # looking costs more than the copy
-            self._watch(np.ravel(obs), flat)
-        return flat
-
-    def doubt(self) -> str:
-        with np.errstate(invalid="ignore"):
-            span, size = self._most - self._least, abs(self._most)
-        blurred = (size > 2**24) & (span > 0) & (span < size / 2**18)
-        if not (value := self._lost_integer or self._most[blurred].max(initial=0)):
-            return ""
-        return (
-            f"{self._name} has values near {value:.0f} that float32 can't tell apart: "
-            "subtract their offset in the env"
-        )
-
-    def _watch(self, exact: np.ndarray, flat: np.ndarray) -> None:
-        self._least, self._most = np.fmin(self._least, exact), np.fmax(self._most, exact)
-        if exact.dtype.kind in "iu" and (lost := exact[exact != flat]).size:
-            self._lost_integer = int(lost[0])
+def find_image(space: gym.spaces.Box, name: str, channels: str, saved: Any) -> Image | None:
+    """`space` as an image, if it is one. A `saved` agent's input shape settles what auto meant."""
+    for order in (channels, *["first", "last"] * (channels == "auto" and len(saved) == 3)):
+        image = Image(space, order, name)
+        if (image.is_plausible or order != "auto") and saved in ((), image.shape):
+            return image
+    return None

@@ -1,0 +1,100 @@
+"""The exchanges between torchrun's processes, behind the functions of `common.distributed`."""
+
+import importlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import RunError, UserError, first_line
+from ..loading import read_checkpoint
+
+
+@contextmanager
+def process_group(device: str) -> Iterator[None]:
+    """Meet the other processes, unless the caller has met them."""
+    if dist.is_initialized():
+        yield
+        return
+    # An optimiser imports this, and its default arguments keep any group that exists by then.
+    # Gloo's threads would outlive the run, and can abort the interpreter as it exits.
+    importlib.import_module("torch.distributed.nn")
+    # NCCL needs a GPU for each process, and Windows has none of it.
+    gpus = torch.cuda.device_count() if device != "cpu" and dist.is_nccl_available() else 0
+    backend = "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
+    with _exchange():
+        # The others wait in an exchange while the first process evaluates or saves.
+        dist.init_process_group(backend, timeout=timedelta(minutes=30))
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _exchange() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(
+            f"lost contact with another process ({first_line(error)}): go on with --resume"
+        ) from error
+
+
+def average(tensors: list[Tensor]) -> None:
+    """In place, and in one exchange."""
+    means = mean(torch.cat([tensor.flatten() for tensor in tensors]))
+    for tensor, part in zip(tensors, means.split([x.numel() for x in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
+
+
+def mean(values: Tensor) -> Tensor:
+    shares = (values / dist.get_world_size()).contiguous()
+    if torch.compiler.is_compiling():  # only this form of the exchange can be part of a graph
+        from torch.distributed import _functional_collectives as collectives
+
+        everyone = list(range(dist.get_world_size()))
+        return collectives.wait_tensor(collectives.all_reduce(shares, "sum", everyone))
+    with _exchange():
+        dist.all_reduce(shares)
+    return shares
+
+
+def largest(values: Sequence[int]) -> list[int]:
+    shared = torch.tensor(values)
+    with _exchange():
+        dist.all_reduce(shared, op=dist.ReduceOp.MAX)
+    return shared.tolist()
+
+
+def shares(own: Any, folder: Path, alone: bool) -> list[Any]:
+    """Each process's part of a checkpoint, in the first. `alone`, the others' are the last one's."""
+    if alone:
+        return [own, *read_checkpoint(folder)["processes"][1:]]
+    everyones = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    with _exchange():
+        dist.gather_object(own, everyones, dst=0)
+    return everyones or []
+
+
+def deal(make_shares: Callable[[], list[Any]]) -> Any:
+    """Give each process its item of a list that the first makes.
+
+    A `UserError` that the first process meets is raised in every process.
+    """
+    own: list[Any] = [None]
+    try:
+        shares = make_shares() if dist.get_rank() == 0 else None
+    except UserError as error:
+        shares = [error] * dist.get_world_size()
+    with _exchange():
+        dist.scatter_object_list(own, shares, src=0)
+    if isinstance(own[0], UserError):
+        raise own[0]
+    return own[0]

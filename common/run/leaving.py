@@ -1,0 +1,44 @@
+"""A run that ends early saves what is sound, and says how to go on."""
+
+import os
+import shlex
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from ..distributed import process_count
+from ..errors import RunError, UserError, say
+from .folder import script_file
+
+_ONE_AT_A_TIME = threading.Lock()  # an env that was given up as stuck may return after all
+
+
+def leave(run: Any, error: BaseException) -> None:
+    if not run.files:
+        return
+    # A second Ctrl-C may have cut an update in half. An env's step can be cut anywhere.
+    sound = isinstance(error, Exception) or not run.stop.signal or run.stop.env_wait
+    run.stop.leaving = True
+    run.meter.close()
+    with _ONE_AT_A_TIME, suppress(RunError, UserError, MemoryError):  # the same NaN or disk
+        if sound and run.saved_step != run.step:
+            if not run.folder.exists():
+                run.files.write_config()
+            run.save(alone=True)
+    if run.saved_step is not None:
+        state = "Saved at" if run.saved_step == run.step else "The last checkpoint is of"
+        note = f"{state} step {run.saved_step:,}. To go on: {resume_command(run.args)}"
+        error.add_note(note) if isinstance(error, Exception) else say(note)
+
+
+def resume_command(args: Any) -> str:
+    script, folder = script_file(args), str(args.run_dir)
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    flags = ["--resume", os.path.join(".", folder) if folder.startswith("-") else folder]
+    if process_count() > 1:
+        return f"start torchrun as before, with {join(flags)}"
+    words = ["python", sys.argv[0] if type(args).__module__ == "__main__" else str(script)]
+    words = ["plainrl", script.stem] if sys.argv[0] == f"plainrl {script.stem}" else words
+    return join([*getattr(args, "launcher", words), *flags])  # a tool may run the script

@@ -1,0 +1,115 @@
+"""From an env's raw observation to an agent's input."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import UserError, first_line
+from .spec import Spec
+
+
+class Reading(NamedTuple):
+    """How to read observations."""
+
+    channels: str = "auto"
+    time_feature: bool = False
+    action_mask: bool = False
+    images: str = "alone"  # which ones the agent convolves: "none", "alone" or "packed" too
+    obs_shape: tuple[int, ...] = ()  # a saved agent's, which settles what `auto` meant
+    extras: tuple[str, ...] = ()  # the entries of `Spec.extras` that the agent reads
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        images = "alone" if spec.pixels else "packed" if spec.images else "none"
+        shape, masked = spec.obs_shape if spec.pixels else (), spec.mask_size > 0
+        return cls(spec.channels, spec.time_feature, masked, images, shape, tuple(spec.extras))
+
+
+class Encoder:
+    """Anything of a fixed size, as flat float32. A Discrete becomes one-hot."""
+
+    def __init__(self, space: gym.Space[Any], name: str = "an observation") -> None:
+        self._space, self._name, self._calls = space, name, 0
+        self.shape: tuple[int, ...] = (int(gym.spaces.flatdim(space)),)
+        self._least, self._most = np.full(self.shape, np.inf), np.full(self.shape, -np.inf)
+        self._is_box, self.notes = isinstance(space, gym.spaces.Box), list[str]()
+        self.fields = {"obs_shape": self.shape, "space": describe_space(space)}  # of `Spec`
+
+    def __call__(self, obs: Any, *_: Any, final: bool = False) -> np.ndarray:
+        try:
+            obs = obs if self._is_box else gym.spaces.flatten(self._space, obs)
+            flat = np.array(obs, np.float32).reshape(self.shape)  # a copy: the env may reuse it
+        except (LookupError, TypeError, ValueError) as error:
+            raise UserError(
+                f"the env gave {self._name} that doesn't fit {self._space} ({first_line(error)}): "
+                "make them agree"
+            ) from error
+        self._calls += 1
+        if self._calls < 200 or self._calls % 101 == 0:  # looking costs more than the copy
+            exact = np.ravel(obs)
+            self._least, self._most = np.fmin(self._least, exact), np.fmax(self._most, exact)
+        return flat
+
+    def doubts(self) -> dict[str, str]:
+        with np.errstate(invalid="ignore"):
+            span, size = self._most - self._least, abs(self._most)
+        blurred = size[(size > 2**24) & (span > 0) & (span < size / 2**18)]
+        advice = "that float32 can't tell apart: subtract their offset in the env"
+        return {self._name: f"{self._name} has values near {x:.0f} {advice}" for x in blurred}
+
+
+def make_encoder(space: gym.Space[Any], reading: Reading, actions: Mapping[str, Any]) -> Any:
+    """An `Encoder` for a plain vector or a Discrete, and an extra's for anything more.
+
+    `actions` has the fields of `Spec` that the action space sets, for a mask.
+    """
+    plain = isinstance(space, gym.spaces.Box | gym.spaces.Discrete) and len(space.shape or ()) < 2
+    if plain and reading[:3] == Reading()[:3]:
+        return Encoder(space)
+    from ..extras.composite import CompositeEncoder
+
+    return CompositeEncoder(space, reading, actions)
+
+
+def describe_space(space: Any) -> list[Any]:
+    """The name of a space's class, and its settings as plain values that a checkpoint can hold."""
+    if isinstance(space, gym.spaces.Dict):
+        return ["Dict", [[str(key), describe_space(entry)] for key, entry in space.items()]]
+    if isinstance(space, gym.spaces.Tuple):
+        return ["Tuple", list(map(describe_space, space))]
+    if isinstance(space, gym.spaces.Box):
+        low, high = (space.low.min(), space.high.max()) if space.low.size else np.zeros(2)
+        return ["Box", [low.item(), high.item(), space.shape, np.dtype(space.dtype).name]]
+    sizes = (getattr(space, name, 0) for name in ("n", "nvec", "start"))
+    return [type(space).__name__, [np.asarray(size).tolist() for size in sizes]]
+
+
+def prepare_obs(
+    obs: Any,
+    space: gym.Space[Any],
+    *,
+    spec: Spec | None = None,
+    info: Mapping[str, Any] | None = None,
+    elapsed: int | None = None,
+) -> Tensor:
+    """Turn one raw observation from `space` into an agent's input: a batch of one, on the CPU.
+
+    With `spec=agent.spec` it reads as that agent's run did. A run with --action-mask needs the
+    step's `info` too, and one with --time-feature the steps `elapsed` in the episode.
+    """
+    if spec and spec.time_feature and elapsed is None:
+        raise UserError("this agent has --time-feature: give the steps `elapsed` in the episode")
+    encode = make_encoder(space, *((Reading.of(spec), vars(spec)) if spec else (Reading(), {})))
+    return torch.from_numpy(encode(obs, info, elapsed or 0)[None])
+
+
+def channels_last(frames: Tensor) -> Tensor:
+    """The same [batch, channels, H, W] images, in the layout that convolutions run fastest on.
+
+    Stacking bytes is several times faster than `Tensor.contiguous(memory_format=...)`.
+    """
+    return torch.stack(frames.unbind(1), dim=-1).permute(0, 3, 1, 2)

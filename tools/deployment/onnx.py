@@ -56,7 +56,7 @@ def plain_onnx(agent: Any) -> bytes:
 
 
 def unity_onnx(model: UnityModel) -> bytes:
-    """In opset 15, the newest that Unity's Sentis reads. Only torch's older exporter writes it."""
+    """In opset 15, which Unity's Sentis reads. Only torch's older exporter writes it."""
     file: Any = io.BytesIO()
     torch.onnx.export(
         model.eval(),

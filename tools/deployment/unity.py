@@ -1,5 +1,6 @@
 """An agent behind the inputs and outputs that Unity ML-Agents expects of a model."""
 
+import math
 from typing import Any
 
 from common.errors import UserError
@@ -10,8 +11,23 @@ from torch import Tensor, nn
 _MODEL_VERSION = 3
 
 
+def has_channels_last(shape: tuple[int, ...], channels: str) -> bool:
+    """Whether a sensor is an image from a player before ML-Agents 3.0, given --channel-order."""
+    if len(shape) != 3:
+        return False
+    if channels in ("first", "last"):
+        return channels == "last"
+    first, middle, last = shape
+    if min(first, last) <= 4:  # too short for a side
+        return last < first
+    return abs(math.log(first / middle)) < abs(math.log(last / middle))  # the sides are more alike
+
+
 class UnityModel(nn.Module):
-    """Agent `member` of a team, or the one policy of any other run. It never draws its actions."""
+    """Agent `member` of a team, or the one policy of any other run. It never samples its actions.
+
+    Images come channels first, as in ML-Agents' own models, whichever way the player sent them.
+    """
 
     def __init__(self, agent: Any, member: int) -> None:
         super().__init__()
@@ -28,7 +44,11 @@ class UnityModel(nn.Module):
 
     def examples(self) -> tuple[Tensor, ...]:
         masks = [(self.spec.num_actions,)] * self.spec.discrete
-        return tuple(torch.ones(2, *shape) for shape in [*self.shapes, *masks])
+        shapes = [
+            (shape[2], *shape[:2]) if has_channels_last(shape, self.spec.channels) else shape
+            for shape in self.shapes
+        ]
+        return tuple(torch.ones(2, *shape) for shape in [*shapes, *masks])
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spec, obs = self.spec, self.observation(inputs[: len(self.shapes)])
@@ -46,12 +66,15 @@ class UnityModel(nn.Module):
         return *constants, actions, actions.clone()
 
     def observation(self, sensors: tuple[Tensor, ...]) -> Tensor:
-        """What `Encoder` makes of them: the images' levels, planes first, and then the rest."""
+        """What `Encoder` makes of them: the images' whole levels, and then the rest."""
         wanted = [self.spec.obs_shape] if self.spec.pixels else list(self.spec.images)
         images, rest = [], []
         for sensor, shape in zip(sensors, self.shapes, strict=True):
             if wanted and sorted(shape) == sorted(wanted[0]):
-                images.append(255 * (sensor if shape == wanted.pop(0) else sensor.movedim(3, 1)))
+                images.append((255 * sensor).round().clamp(0, 255))
+                wanted.pop(0)
+            elif has_channels_last(shape, self.spec.channels):  # flattened in the player's order
+                rest.append(sensor.movedim(1, 3))
             else:
                 rest.append(sensor)
         return (

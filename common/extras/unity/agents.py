@@ -1,6 +1,7 @@
 """What Unity's messages about an agent mean, in Gymnasium's terms."""
 
 import io
+from math import prod
 from typing import Any
 
 import gymnasium as gym
@@ -31,7 +32,7 @@ def sensor_shapes(agent: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def sensors_space(shapes: tuple[tuple[int, ...], ...]) -> gym.Space[Any]:
-    """The space of `read_sensors`. Those with three axes are cameras, and all others are flat."""
+    """The space of `read_sensors`. Those with three axes are images, and all others are flat."""
     spaces = [
         gym.spaces.Box(0, 1, x) if len(x) == 3 else gym.spaces.Box(-np.inf, np.inf, (np.prod(x),))
         for x in shapes
@@ -40,10 +41,7 @@ def sensors_space(shapes: tuple[tuple[int, ...], ...]) -> gym.Space[Any]:
 
 
 def read_sensors(agent: Any) -> Any:
-    arrays = []
-    for sensor in agent.sensors:
-        array = _camera(sensor) if sensor.compression else np.array(sensor.floats.values)
-        arrays.append(array.astype(np.float32).reshape(sensor.shape if sensor.shape[2:] else -1))
+    arrays = [_read_sensor(sensor) for sensor in agent.sensors]
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
@@ -53,7 +51,32 @@ def allowed_actions(agent: Any, space: gym.Space[Any]) -> np.ndarray:
     return ~np.array(agent.forbidden) if len(agent.forbidden) == count else np.ones(count, bool)
 
 
-def _camera(sensor: Any) -> np.ndarray:
+def blank_agent(agent: Any) -> Any:
+    """A message with zeros in each of this agent's sensors, and no action forbidden."""
+    shapes = sensor_shapes(agent)
+    return type(agent)(sensors=[{"shape": x, "floats": {"values": [0] * prod(x)}} for x in shapes])
+
+
+def needs_graphics(sensor: Any) -> bool:
+    """Whether a sensor of a player without graphics is one that should have been rendered.
+
+    The protocol doesn't say: a grid may be a PNG, and a camera floats. ML-Agents' default names
+    tell them apart, and an image with another name is a camera if it is all one value.
+    """
+    name = sensor.name.lower()
+    if len(sensor.shape) != 3:
+        return False
+    if "camera" in name or "rendertexture" in name:
+        return True
+    return "grid" not in name and bool(np.ptp(_read_sensor(sensor)) == 0)
+
+
+def _read_sensor(sensor: Any) -> np.ndarray:
+    array = _read_pngs(sensor) if sensor.compression else np.array(sensor.floats.values)
+    return array.astype(np.float32).reshape(sensor.shape if sensor.shape[2:] else -1)
+
+
+def _read_pngs(sensor: Any) -> np.ndarray:
     """From PNGs that follow each other, with three channels each."""
     from PIL import Image
 

@@ -19,10 +19,20 @@ from ...text import say
 from .protocol import UNITY_SERVICE, UNITY_VERSION, unity_messages
 
 _ENGINE_CHANNEL = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")
+_QUALITY_LEVEL = 5
+_CAPTURE_FRAME_RATE = 60  # fixes the time step of `Update()`, however long a frame takes
 
 
-def time_scale_frame(scale: float) -> bytes:
-    return _ENGINE_CHANNEL.bytes_le + struct.pack("<iif", 8, 2, scale)  # length, setting, value
+def engine_settings(*, width: int, height: int, time_scale: float, target_frame_rate: int) -> bytes:
+    """The side channel's frames for what mlagents-learn sets. Each begins with its number."""
+    settings = [
+        struct.pack("<iii", 0, width, height),
+        struct.pack("<ii", 1, _QUALITY_LEVEL),
+        struct.pack("<if", 2, time_scale),
+        struct.pack("<ii", 3, target_frame_rate),
+        struct.pack("<ii", 4, _CAPTURE_FRAME_RATE),
+    ]
+    return b"".join(_ENGINE_CHANNEL.bytes_le + struct.pack("<i", len(x)) + x for x in settings)
 
 
 class Player:

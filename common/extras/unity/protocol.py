@@ -30,7 +30,7 @@ _SCHEMA = {
     "Agent": "7 float reward, 8 bool done, 9 bool time_limit, 10 int32 id, 11 bool[] forbidden, "
     "13 Sensor[] sensors, 14 int32 group, 15 float group_reward",
     "Sensor": "1 int32[] shape, 2 int32 compression, 3 bytes pngs, 4 Floats floats, "
-    "5 int32[] mapping",
+    "5 int32[] mapping, 8 string name",
     "Floats": "1 float[] values",
     "Action": "1 float[] old_values, 6 float[] continuous, 7 int32[] discrete",
     "DemoHeader": "1 int32 version, 2 string name, 3 int32 steps, 4 int32 episodes, "

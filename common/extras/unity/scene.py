@@ -13,14 +13,17 @@ from ...spaces import Encoder, Reading, Spec, describe_actions
 from ...text import either
 from .agents import (
     allowed_actions,
+    blank_agent,
     brain_actions,
+    needs_graphics,
     read_sensors,
     sensor_shapes,
     sensors_space,
 )
-from .player import Player, time_scale_frame
+from .player import Player, engine_settings
 
-_SCENE_KWARGS = {"time_scale": 20.0, "graphics": True, "timeout": 60.0, "port": 0, "behavior": ""}
+_ENGINE_KWARGS = {"time_scale": 20.0, "target_frame_rate": -1, "width": 84, "height": 84}
+_SCENE_KWARGS = _ENGINE_KWARGS | {"graphics": True, "timeout": 60.0, "port": 0, "behavior": ""}
 _MOST_EXCHANGES = 10_000  # while an agent is waited for
 
 
@@ -29,13 +32,26 @@ class _Seat:
     """An agent's place in the batch. When its episode ends, a new id may take it."""
 
     behaviour: str
-    id: int | None
-    latest: Any  # its last request for a decision, or None once its episode has ended
+    group: int  # 0 unless groups are teams
+    blank: Any  # the message that it shows while it has no agent
+    id: int | None = None
+    latest: Any = None  # its last request for a decision, or None once its episode has ended
     last_step: Any = None  # the message that ended its episode in this step
     action: Any = None
     reward: float = 0.0
     has_acted: bool = False
-    is_ready: bool = False
+    requests: int = 0  # since it acted in this step, or since its episode began
+    missed: int = 0  # the steps in a row, up to this one, that began without its agent
+
+    @property
+    def is_absent(self) -> bool:
+        return self.missed > 0
+
+    def begin_step(self, action: Any) -> None:
+        """An action chosen for a blank observation is never played."""
+        self.missed = 0 if self.latest else self.missed + 1
+        self.action = None if self.is_absent else action
+        self.reward, self.last_step, self.has_acted, self.requests = 0.0, None, False, 0
 
 
 def _scene_options(recipe: Recipe) -> dict[str, Any]:
@@ -44,17 +60,23 @@ def _scene_options(recipe: Recipe) -> dict[str, Any]:
             raise UserError(f"a scene's --env-kwargs are {either([*_SCENE_KWARGS])}, not {name!r}")
         usual = _SCENE_KWARGS[name]
         fits = type(value) is type(usual) or (type(value), type(usual)) == (int, float)
-        if not fits or (type(value) in (int, float) and not 0 < value < 65_536):
+        if not fits or (type(value) in (int, float) and value != usual and not 0 < value < 65_536):
             raise UserError(f"--env-kwargs: {name} can't be {value!r}. Its default is {usual!r}")
     return _SCENE_KWARGS | recipe.env_kwargs
 
 
 class Scene:
-    """A step ends once every agent has acted and asked again. Those that ask sooner repeat."""
+    """A step ends once every agent has acted and asked again. Those that ask sooner repeat.
+
+    No step waits for a disabled agent. Its episode ends as it leaves, and its seat then rests in
+    an absorbing state: a blank observation, no reward, `terminal` and never `done`.
+    """
 
     def __init__(self, recipe: Recipe, seed: int) -> None:
         options, path = _scene_options(recipe), str(recipe.env_id).removeprefix("unity:")
-        self._time_scale, self._chosen = options["time_scale"], options["behavior"]
+        self._engine_settings = engine_settings(**{name: options[name] for name in _ENGINE_KWARGS})
+        self._chosen = options["behavior"]
+        self._is_team, self._uses_mask = recipe.reading.team, recipe.reading.action_mask
         self._seats: list[_Seat] = []
         self._doubts: dict[str, str] = {}
         self._player = Player(
@@ -67,9 +89,8 @@ class Scene:
             self._player.greet(seed)
             self._find_agents()
             self._describe(recipe.reading)
-            pngs = any(x.compression for seat in self._seats for x in seat.latest.sensors)
-            if pngs and not options["graphics"]:
-                raise UserError("without graphics this scene's cameras are blank: leave them on")
+            if not options["graphics"]:
+                self._require_no_camera()
         except BaseException:
             self.close()
             raise
@@ -78,36 +99,35 @@ class Scene:
         """Opening the scene has taken a step already."""
 
     def reset(self, seeds: list[int]) -> np.ndarray:
-        """A player takes its seed only as it starts."""
+        """A player takes its seed only as it starts. A disabled agent may stay disabled."""
         for seat in self._seats:
-            seat.latest, seat.action, seat.has_acted, seat.is_ready = None, None, True, False
+            seat.begin_step(None)
+            seat.latest, seat.has_acted = None, True
         self._restart()
-        self._wait_for_all()
+        self._finish_step()
         self._elapsed = [0] * len(self.teams)
-        return np.stack([self._observe([seat.latest for seat in team], 0) for team in self.teams])
+        return np.stack([self._observe([seat.latest for seat in x], x, 0) for x in self.teams])
 
     def send(self, actions: np.ndarray) -> None:
         for team, row in zip(self.teams, actions.reshape(len(actions), -1), strict=True):
             splits = np.cumsum([size for _, size in self.facts.spec.team[:-1]], dtype=int)
             for seat, action in zip(team, np.split(row, splits), strict=True):
-                seat.action, seat.reward, seat.last_step = action, 0.0, None
-                seat.has_acted = seat.is_ready = False
+                seat.begin_step(action)
 
     def recv(self) -> Outcome:
-        self._wait_for_all()
-        rows = []
-        for index, team in enumerate(self.teams):
-            self._elapsed[index] += 1
-            ends = [seat.last_step for seat in team]
-            done, rewards = any(ends), np.array([seat.reward for seat in team])
-            terminals = np.array([bool(end) and not end.time_limit for end in ends])
-            agents = [seat.last_step or seat.latest for seat in team]
-            obs = next_obs = self._observe(agents, self._elapsed[index], final=done)
-            if done:
-                obs, self._elapsed[index] = self._observe([seat.latest for seat in team], 0), 0
-            info = {"rewards": rewards, "terminals": terminals}
-            rows.append((obs, next_obs, *[rewards.mean()] * 2, terminals.all(), done, info))
-        *arrays, infos = zip(*rows, strict=True)
+        self._finish_step()
+        missed = max(seat.missed for seat in self._seats)
+        if missed >= _MOST_EXCHANGES:
+            raise RunError(
+                f"an agent has been gone for {missed:,} steps: enable it again when its group's "
+                "episode ends"
+            )
+        if missed:
+            self._doubts["absent"] = (
+                "the scene disables agents. Until one returns, its steps are terminal, with zeros "
+                "as the observation and the reward: see that no active agent observes only zeros"
+            )
+        *arrays, infos = zip(*map(self._transition, range(len(self.teams))), strict=True)
         return Outcome._make([*map(np.array, arrays), list(infos)])
 
     def doubts(self) -> dict[str, str]:
@@ -119,29 +139,57 @@ class Scene:
     def close(self) -> None:
         self._player.close()
 
+    def _transition(self, index: int) -> tuple[Any, ...]:
+        """One env's fields of `Outcome`. Outside maddpg, its team is a single seat."""
+        team = self.teams[index]
+        ended = [seat for seat in team if seat.last_step]
+        playing = [seat for seat in team if not (seat.last_step or seat.is_absent)]
+        # A team plays on without a member that has left, but not past one's restart.
+        done = bool(ended) and (not playing or any(seat.latest for seat in ended))
+        cut = [seat for seat in ended if done and seat.last_step.time_limit]
+        terminals = np.array([seat not in playing + cut for seat in team])
+        rewards, is_absent = np.array([seat.reward for seat in team]), not (ended or playing)
+        elapsed = 0 if is_absent else self._elapsed[index] + 1
+        self._elapsed[index] = 0 if done else elapsed
+        obs = next_obs = self._observe([seat.latest for seat in team], team, self._elapsed[index])
+        if done:
+            agents = [seat.latest if seat in playing else seat.last_step for seat in team]
+            next_obs = self._observe(agents, team, elapsed, final=True)
+        info = {"rewards": rewards, "terminals": terminals, "absent": is_absent}
+        return obs, next_obs, rewards.mean(), rewards.mean(), terminals.all(), done, info
+
+    def _require_no_camera(self) -> None:
+        for seat in self._seats:
+            for sensor in seat.latest.sensors if seat.latest else ():
+                if needs_graphics(sensor):
+                    raise UserError(
+                        f"the sensor {sensor.name!r} seems to be a camera, which is blank without "
+                        "graphics: leave graphics on, or if it renders nothing, name it Grid"
+                    )
+
     def _find_agents(self) -> None:
         """Agents may take turns to ask, so play until one asks twice. They all get a seat."""
         self._is_open = True
         self._restart()
         for _ in range(_MOST_EXCHANGES):
-            if any(seat.is_ready for seat in self._seats):
+            if any(seat.requests for seat in self._seats):
                 self._is_open = False
-                return self._wait_for_all()
+                self._takes_turns = any(seat.latest and not seat.requests for seat in self._seats)
+                return self._finish_step()
             self._answer()
         raise UserError(f"no agent of {self._chosen!r} asks: use {either([*self._player.brains])}")
 
     def _describe(self, reading: Reading) -> None:
         seats, brains = self._seats, self._player.brains
         self._doubts.clear()
-        self._is_team, self._uses_mask = reading.team, reading.action_mask
         self.teams = [[seat] for seat in seats]
         if reading.team:  # each group, or else the whole scene
             groups: dict[int, list[_Seat]] = {}
             for seat in sorted(seats, key=lambda seat: seat.behaviour):
-                groups.setdefault(seat.latest.group, []).append(seat)
+                groups.setdefault(seat.group, []).append(seat)
             self.teams = list(groups.values())
         kinds = [
-            [(sensor_shapes(seat.latest), brain_actions(brains[seat.behaviour])) for seat in team]
+            [(sensor_shapes(seat.blank), brain_actions(brains[seat.behaviour])) for seat in team]
             for team in self.teams
         ]
         if any(kind != kinds[0] for kind in kinds):
@@ -166,7 +214,11 @@ class Scene:
         note = f"The scene's {len(seats)} agent(s) are {len(self.teams)} env(s)"
         self.facts = Facts(spec, False, 50, names, [note, *self._encode.notes])
 
-    def _observe(self, agents: list[Any], elapsed: int, *, final: bool = False) -> np.ndarray:
+    def _observe(
+        self, agents: list[Any], team: list[_Seat], elapsed: int, *, final: bool = False
+    ) -> np.ndarray:
+        """`agents` has a message for each of the team's seats, or None for an empty one."""
+        agents = [agent or seat.blank for agent, seat in zip(agents, team, strict=True)]
         if self._is_team:
             parts = [(sensors_space(sensor_shapes(x)), read_sensors(x)) for x in agents]
             flat = np.concatenate([gym.spaces.flatten(*part) for part in parts])
@@ -186,26 +238,35 @@ class Scene:
 
     def _restart(self) -> None:
         self._spaces: dict[str, gym.Space[Any]] = {}
-        frame = time_scale_frame(self._time_scale)
-        self._take(
-            [x for x in self._player.exchange(command=1, side_channel=frame) if not x[1].done]
-        )
+        agents = self._player.exchange(command=1, side_channel=self._engine_settings)
+        self._take([(behaviour, agent) for behaviour, agent in agents if not agent.done])
 
-    def _wait_for_all(self) -> None:
+    def _finish_step(self) -> None:
         for _ in range(_MOST_EXCHANGES):
-            if all(seat.is_ready for seat in self._seats):
+            if not self._is_waiting():
                 return
             self._answer()
         raise RunError(
             f"an agent hasn't asked for a decision while the others took {_MOST_EXCHANGES:,}: "
-            "keep the number of agents in the scene fixed"
+            "give each agent a Decision Requester"
         )
+
+    def _is_waiting(self) -> bool:
+        """An agent whose episode has ended, and that doesn't ask with the others, is disabled.
+
+        Where agents take turns to ask, that is known only once another has asked twice.
+        """
+        requests = max(seat.requests for seat in self._seats)
+        silent = [seat for seat in self._seats if not seat.requests]
+        if requests == 0 or any(seat.latest for seat in silent):
+            return True
+        return self._takes_turns and requests == 1 and not all(seat.is_absent for seat in silent)
 
     def _answer(self) -> None:
         """Give an action to each agent that asked, in their order."""
         actions: dict[str, list[Any]] = {}
         for behaviour, agent, seat in self._asking:
-            if seat and seat.is_ready:
+            if seat and seat.requests:
                 self._doubts["turns"] = (
                     "the scene's agents decide at different times, so some repeat their last "
                     "action while they wait: give them one Decision Period and Decision Step"
@@ -234,25 +295,39 @@ class Scene:
         seats = [by_id.get((behaviour, agent.id)) for behaviour, agent in agents]
         for i in sorted(range(len(agents)), key=lambda i: (not agents[i][1].done, not seats[i])):
             behaviour, agent = agents[i]
-            if not (seat := seats[i] or (None if agent.done else self._seat_for(behaviour))):
+            if not (seat := seats[i] or (None if agent.done else self._seat_for(behaviour, agent))):
                 continue
-            if not seat.last_step:
+            is_playing = not (seat.last_step or seat.is_absent)
+            if is_playing:
                 seat.reward += agent.reward + agent.group_reward
+                seat.last_step = agent if agent.done else None
             if agent.done:
-                seat.last_step, seat.latest, seat.is_ready = seat.last_step or agent, None, False
+                seat.latest, seat.requests = None, 0
             else:
                 seats[i], seat.id, seat.latest = seat, agent.id, agent
-                seat.is_ready = seat.has_acted or bool(seat.last_step)
+                seat.requests += seat.has_acted or not is_playing
         self._asking = [(*x, seat) for x, seat in zip(agents, seats, strict=True) if not x[1].done]
 
-    def _seat_for(self, behaviour: str) -> _Seat | None:
+    def _seat_for(self, behaviour: str, agent: Any) -> _Seat | None:
+        """For a new id: the first empty seat of its behaviour, in its own group's team."""
         if self._chosen not in ("", behaviour, behaviour.split("?")[0]):
             return None
-        for seat in self._seats:
-            if seat.behaviour == behaviour and seat.latest is None:
-                return seat
+        group = agent.group if self._is_team else 0
+        empty = [seat for seat in self._seats if seat.behaviour == behaviour and not seat.latest]
+        if all(seat.group != group for seat in self._seats):
+            self._hand_over(empty, group)
+        if own := [seat for seat in empty if seat.group == group]:
+            return own[0]
         if self._is_open:
-            self._seats.append(_Seat(behaviour, None, None))
+            self._seats.append(_Seat(behaviour, group, blank_agent(agent)))
             return self._seats[-1]
         self._doubts["strays"] = "agents that joined the scene late get no policy, and stand still"
         return None
+
+    def _hand_over(self, empty: list[_Seat], group: int) -> None:
+        """Give a new group the seats of one whose members have all left."""
+        occupied = {seat.group for seat in self._seats if seat.latest}
+        if left := [seat.group for seat in empty if seat.group not in occupied]:
+            for seat in self._seats:
+                if seat.group == left[0]:
+                    seat.group = group

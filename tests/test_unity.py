@@ -8,21 +8,24 @@ import json
 import os
 import shlex
 import socket
+import struct
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
 
 from algos import ddpg, dqn, gail, maddpg, ppo
-from common.envs import Envs
+from common.envs import Envs, play_episodes
 from common.envs.demos import read_demonstrations
 from common.errors import RunError, UserError
 from common.extras.demos import read_recording
 from common.extras.unity.agents import allowed_actions, brain_actions, read_sensors
-from common.extras.unity.player import Player, time_scale_frame
+from common.extras.unity.player import Player, engine_settings
 from common.run import scripts_by_actions
 from common.spaces import Reading, Spec
 from tools import export, play, record
+from tools.deployment.onnx import write_onnx
+from tools.deployment.unity import UnityModel
 
 import numpy as np
 import pytest
@@ -30,6 +33,7 @@ import torch
 from helpers import ALL, ROOT, checkpoint, close, finish, metric, python, scripts, start, train
 
 STAND_IN = ROOT / "tests/unity_player.py"
+ENGINE_SETTINGS = engine_settings(width=84, height=84, time_scale=20, target_frame_rate=-1)
 
 
 def build(scene):
@@ -51,12 +55,25 @@ def no_process_is_left(fresh_start):
     assert not [pid for pid in players() if Path(f"/proc/{pid}").exists()]
 
 
-def test_the_player_gets_its_flags_a_seed_and_the_time_scale():
+def settings_of(notes):
+    """The values of each setting that a player got, by the setting's number."""
+    data, settings = bytes.fromhex(notes["side_channel"]), {}
+    while data:
+        assert data[:16].hex() == "2c3451e97e4fea11b238784f4387d1f7"
+        length, number = struct.unpack_from("<ii", data, 16)
+        settings[number] = struct.unpack_from({0: "<ii", 2: "<f"}.get(number, "<i"), data, 24)
+        data = data[20 + length :]
+    return settings
+
+
+def test_the_player_gets_its_flags_a_seed_and_the_engine_settings_of_mlagents_learn():
     Envs(build("Basic"), env_kwargs={"graphics": False}, scene_seed=1).close()
-    Envs(build("Basic"), env_kwargs={"time_scale": 1}, scene_seed=2).close()
+    watching = {"time_scale": 1, "target_frame_rate": 60, "width": 640, "height": 480}
+    Envs(build("Basic"), env_kwargs=watching, scene_seed=2).close()
     slow, fast = sorted(players().values(), key=lambda notes: len(notes["flags"]))
-    assert fast["side_channel"] == "2c3451e97e4fea11b238784f4387d1f708000000020000000000a041"
-    assert slow["side_channel"].endswith("0000803f") and slow["seed"] != fast["seed"]
+    assert settings_of(fast) == {0: (84, 84), 1: (5,), 2: (20,), 3: (-1,), 4: (60,)}
+    assert settings_of(slow) == {0: (640, 480), 1: (5,), 2: (1,), 3: (60,), 4: (60,)}
+    assert slow["seed"] != fast["seed"]
     assert fast["flags"][-2:] == ["-nographics", "-batchmode"]
 
 
@@ -80,6 +97,103 @@ def test_agents_that_ask_in_turn_repeat_an_action_lose_no_reward_and_say_so():
         steps = [envs.step(torch.tensor([[0.5], [0.25]])) for _ in range(5)]
         close(steps[-1].episode_return, (steps[-1].obs - first)[:, 0], "a reward is lost")
         assert envs.num_envs == 2 and "different times" in envs.backend.doubts()["turns"]
+
+
+def test_an_agent_that_restarts_out_of_turn_is_not_taken_for_disabled():
+    with closing(Envs(build("Relay"))) as envs:
+        envs.reset(seed=0)
+        steps = [envs.step(torch.ones(2, 1)) for _ in range(12)]
+    assert any(step.done[0] for step in steps)
+    assert not any(info["absent"] for step in steps for info in step.info)
+
+
+def dungeon_steps(envs, count):
+    """The observations, actions and outcome of each step. No two steps have the same actions."""
+    obs = envs.reset(seed=0)
+    for t in range(count):
+        actions = torch.full((envs.num_envs, envs.spec.num_actions), (t + 1) / 100)
+        step = envs.step(actions)
+        yield obs, actions, step
+        obs = step.obs
+
+
+def test_the_others_get_a_fresh_action_at_each_request_while_an_agent_is_disabled():
+    with closing(Envs(build("Dungeon"))) as envs:
+        for obs, actions, step in dungeon_steps(envs, 24):
+            present = obs[:, 0] > 0
+            close(step.reward[present], actions[present, 0], "an action was repeated")
+            close(step.next_obs[present, 2], obs[present, 2] + 1, "a request was skipped")
+        assert set(envs.backend.doubts()) == {"absent"}
+
+
+def test_a_disabled_agents_steps_are_blank_terminal_unrewarded_and_no_episode():
+    with closing(Envs(build("Dungeon"))) as envs:
+        steps = list(dungeon_steps(envs, 12))
+    scores, absences = [], 0
+    for obs, _, step in steps:
+        absent = np.array([info["absent"] for info in step.info])
+        assert absent.tolist() == (obs == 0).all(1).tolist()
+        assert step.terminal[absent].all() and not (step.done | (step.reward != 0))[absent].any()
+        close(step.obs[~step.done], step.next_obs[~step.done], "an episode has a gap")
+        scores += step.episode_return[step.done].tolist()
+        absences += absent.sum()
+    first_group, second_group = [1 + 2, 21, 7 + 8, 57], [1 + 2, 10, 5 + 6, 26, 9 + 10, 42]
+    close(100 * np.sort(scores), sorted(first_group + second_group), "a return is distorted")
+    assert absences == 2 * 4 + 3 * 2
+
+
+def test_an_evaluation_scores_only_whole_episodes_though_a_reset_leaves_agents_disabled():
+    with closing(Envs(build("Dungeon"))) as envs:
+        list(dungeon_steps(envs, 3))
+        played = play_episodes(lambda obs: torch.ones(4, 1), envs, episodes=4, seed=0)
+    # The two that return play 2 decisions. The others play from the reset to their group's end.
+    assert sorted(x.score for x in played) == [2, 2, 2, 4] and not any(x.cut for x in played)
+
+
+@pytest.mark.parametrize("scene", ["Dungeon", "Rebuilt"])
+def test_a_team_plays_on_without_a_disabled_member_which_returns_to_its_own_group(scene):
+    with closing(Envs(build(scene), reading=Reading(team=True))) as envs:
+        for t, (obs, actions, step) in enumerate(dungeon_steps(envs, 11)):
+            for env, (area, length) in enumerate([(1, 6), (2, 4)]):
+                age, reward = t % length, actions[env, 0].item()
+                first = [area, 0, age] if age < 2 else [0, 0, 0]
+                close(obs[env], [*first, area, 1, age], "the teams are mixed")
+                close(step.info[env]["rewards"], [reward * (age < 2), reward], "a reward strayed")
+                assert step.done[env] == (age == length - 1)
+                # The second group's episodes end at a time limit.
+                assert step.info[env]["terminals"].tolist() == [age >= 1, age == 5]
+                assert step.terminal[env] == (age == 5)
+
+
+def test_an_agent_that_never_returns_stops_the_run(monkeypatch):
+    monkeypatch.setattr("common.extras.unity.scene._MOST_EXCHANGES", 20)
+    with closing(Envs(build("Deserted"))) as envs, pytest.raises(RunError, match="for 20 steps"):
+        list(dungeon_steps(envs, 30))
+
+
+@pytest.mark.slow
+@scripts("ppo", "sac", "maddpg")
+def test_a_scene_that_disables_agents_is_trained_on(script):
+    result = train(script, env_id=build("Dungeon"), num_envs=2 if script is maddpg else 4)
+    assert len(result["eval_returns"]) == 2 and metric("losses/loss")
+
+
+@pytest.mark.parametrize(
+    "sensor", ["GridSensor-OneHot png blank", "Board png filled", "Heights floats filled"]
+)
+def test_an_image_that_is_not_rendered_needs_no_graphics(sensor, monkeypatch):
+    monkeypatch.setenv("SENSOR", sensor)
+    with closing(Envs(build("Sight"), env_kwargs={"graphics": False})) as envs:
+        assert envs.spec.pixels
+
+
+@pytest.mark.parametrize(
+    "sensor", ["CameraSensor floats filled", "RenderTextureSensor png filled", "Eye floats blank"]
+)
+def test_a_camera_is_refused_without_graphics_whatever_its_compression(sensor, monkeypatch):
+    monkeypatch.setenv("SENSOR", sensor)
+    with pytest.raises(UserError, match=f"{sensor.split()[0]}.*leave graphics on"):
+        Envs(build("Sight"), env_kwargs={"graphics": False}).close()
 
 
 def test_cameras_vectors_and_masks_reach_the_agent():
@@ -116,7 +230,6 @@ def test_a_group_is_a_team_and_one_behaviour_can_be_picked():
         ("Basic", {"num_envs": 4}, r"has 1 env\(s\)"),
         ("Pair", {}, "differ in their spaces: pick Caller"),
         ("Crowd", {}, "Box actions: use"),
-        ("Eyes", {"env_kwargs": {"graphics": False}}, "cameras are blank"),
     ],
 )
 def test_a_scene_that_cannot_be_trained_is_refused(scene, flags, cause):
@@ -172,6 +285,51 @@ def unity_outputs(path, **inputs):
     return outputs
 
 
+def test_dqn_on_a_camera_of_unitys_default_size_is_exported():
+    train(dqn, env_id=build("BigEye"), num_envs=1, total_timesteps=40, eval_episodes=1)
+    agent = dqn.load("run")
+    for name, weight in agent.named_parameters():
+        if name.endswith("output.weight"):  # so that the action depends on the image
+            torch.nn.init.normal_(weight)
+    write_onnx(agent, Path("a.onnx"))
+    patches = torch.randint(256, (64, 3, 4, 4), dtype=torch.uint8)
+    frames = patches.repeat_interleave(21, 2).repeat_interleave(21, 3)
+    outputs = unity_outputs("a.onnx", obs_0=frames / 255, action_masks=torch.ones(64, 3))
+    expected = agent.act(frames)
+    assert len(expected.unique()) > 1
+    close(outputs["discrete_actions"][:, 0], expected, "the export differs from act")
+
+
+class Echo(torch.nn.Module):
+    """An agent whose action is its observation."""
+
+    def __init__(self, spec):
+        super().__init__()
+        self.spec = spec
+
+    def act(self, obs):
+        return obs.flatten(1)
+
+
+def test_the_export_rounds_and_clips_an_images_levels_as_training_does():
+    spec = Spec(obs_shape=(1, 16, 20), num_actions=320, discrete=False, sensors=(((1, 16, 20),),))
+    levels = torch.tensor([-3, 3.4, 3.6, 300]).repeat(80).reshape(1, 1, 16, 20)
+    seen = UnityModel(Echo(spec), 0)(levels / 255)[-1]
+    assert seen[0, :4].tolist() == [0, 3, 4, 255]
+
+
+@pytest.mark.parametrize("shape", [(16, 20, 3), (20, 20, 7)])
+def test_the_export_takes_an_older_players_image_with_its_channels_first(shape):
+    image = torch.randint(256, (2, *shape)) / 255
+    planes, fields = image.movedim(3, 1), {"num_actions": 1, "discrete": False}
+    convolved = Spec(obs_shape=tuple(planes.shape[1:]), sensors=((shape,),), **fields)
+    flattened = Spec(obs_shape=(image[0].numel(),), sensors=((shape,),), **fields)
+    for spec, expected in [(convolved, (255 * planes).round()), (flattened, image)]:
+        model = UnityModel(Echo(spec), 0)
+        assert model.examples()[0].shape == planes.shape
+        close(model(planes)[-1], expected.flatten(1), "the agent sees another layout")
+
+
 @pytest.mark.slow
 def test_a_scenes_run_is_recorded_imitated_and_exported_under_unitys_names():
     flags = {"env_id": build("Eyes"), "num_envs": 2, "action_mask": True, "total_timesteps": 64}
@@ -183,9 +341,8 @@ def test_a_scenes_run_is_recorded_imitated_and_exported_under_unitys_names():
     masks = torch.cat([torch.ones(9, 2), 1 - torch.eye(3).repeat(3, 1)], 1)
     named = {f"obs_{i}": sensor for i, sensor in enumerate(sensors)}
     outputs = unity_outputs("eyes.onnx", **named, action_masks=masks)
-    obs = torch.cat(
-        [255 * sensors[1].flatten(1), 255 * sensors[2].flatten(1), sensors[0], masks], 1
-    )
+    levels = [(255 * image).round().flatten(1) for image in sensors[1:]]
+    obs = torch.cat([*levels, sensors[0], masks], 1)
     assert outputs["discrete_action_output_shape"].tolist() == [[2, 3]]
     for name in ("discrete_actions", "deterministic_discrete_actions"):
         close(outputs[name], ppo.load("run").act(obs), "the export differs from act")
@@ -207,7 +364,7 @@ def test_every_script_trains_on_a_scene_and_fits_unitys_opset(script):
         close(outputs["continuous_actions"], agent.act(obs)[:, :1], "the export differs", 1e-4)
     else:
         obs, masks = torch.randint(256, (3, 3, 16, 20), dtype=torch.uint8), torch.ones(3, 3)
-        outputs = unity_outputs("a.onnx", obs_0=obs.movedim(1, 3) / 255, action_masks=masks)
+        outputs = unity_outputs("a.onnx", obs_0=obs / 255, action_masks=masks)
         close(outputs["discrete_actions"][:, 0], agent.act(obs), "the export differs")
 
 
@@ -247,7 +404,7 @@ def our_view(path, count, seed):
     """What unity_oracle.py prints, from plainrl's reading of the same player."""
     with closing(Player(path, port=0, graphics=True, timeout=120)) as player:
         player.greet(seed)
-        agents = player.exchange(command=1, side_channel=time_scale_frame(20))
+        agents = player.exchange(command=1, side_channel=ENGINE_SETTINGS)
         for _ in range(count):
             seen, actions = [], {}
             for name, agent in agents:
@@ -271,7 +428,7 @@ def our_view(path, count, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scene", ["Basic", "Crowd", "Pair", "Eyes"])
+@pytest.mark.parametrize("scene", ["Basic", "Crowd", "Pair", "Eyes", "Dungeon"])
 def test_mlagents_envs_sees_the_same_steps(scene):
     if not (oracle := os.environ.get("PLAINRL_MLAGENTS_PYTHON")):
         pytest.skip("needs PLAINRL_MLAGENTS_PYTHON")
@@ -286,9 +443,10 @@ def test_mlagents_envs_sees_the_same_steps(scene):
             for arrays in zip(real.pop("obs"), ours.pop("obs"), strict=True):
                 close(*arrays, "an observation is decoded differently")
             assert real == ours | {"reward": pytest.approx(ours["reward"])}
-    # mlagents-envs adds its analytics after the time scale.
-    told = [(x["seed"], x["side_channel"][:56]) for x in players().values()]
-    assert told == [(7, time_scale_frame(20).hex())] * 2
+    # mlagents-envs adds its analytics after the engine's settings.
+    for notes in players().values():
+        assert notes["seed"] == 7 and notes["side_channel"].startswith(ENGINE_SETTINGS.hex())
+    assert len(players()) == 2
 
 
 @pytest.fixture

@@ -11,7 +11,10 @@ from mlagents_envs.base_env import ActionTuple
 from mlagents_envs.environment import UnityEnvironment
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
 
-(engine := EngineConfigurationChannel()).set_configuration_parameters(time_scale=20)
+engine = EngineConfigurationChannel()
+engine.set_configuration_parameters(  # mlagents-learn's defaults
+    width=84, height=84, quality_level=5, time_scale=20, target_frame_rate=-1, capture_frame_rate=60
+)
 env = UnityEnvironment(sys.argv[1], seed=int(sys.argv[3]), side_channels=[engine], timeout_wait=120)
 env.reset()
 messages = []

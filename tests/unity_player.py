@@ -5,6 +5,7 @@ which test_unity.py holds to mlagents-envs' own.
 """
 
 import io
+import itertools
 import json
 import os
 import runpy
@@ -15,7 +16,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 
-PROTOCOL = runpy.run_path(str(Path(__file__).parents[1] / "common/envs/_unity_protocol.py"))
+PROTOCOL = runpy.run_path(str(Path(__file__).parents[1] / "common/extras/unity/protocol.py"))
 M = PROTOCOL["unity_messages"]()
 
 
@@ -150,6 +151,84 @@ class OneEye(Basic):
         return "Basic?team=0", {"id": -7, "sensors": [camera(planes, True)], **fields}
 
 
+class BigEye(Basic):
+    """Basic, seen through a camera of ML-Agents' default size."""
+
+    def report(self, **fields):
+        planes = random.integers(256, size=(3, 84, 84), dtype=np.uint8)
+        return "Basic?team=0", {"id": -7, "sensors": [camera(planes)], **fields}
+
+
+class Sight(Basic):
+    """Basic, with one image. SENSOR in the environment gives its name, format and content."""
+
+    def report(self, **fields):
+        name, encoding, content = os.environ["SENSOR"].split()
+        planes = np.zeros((3, 16, 20), np.uint8)
+        planes[0, 0, 0] = 255 * (content != "blank")
+        floats = {"shape": planes.shape, "floats": {"values": planes.ravel() / 255}}
+        sensor = (camera(planes) if encoding == "png" else floats) | {"name": name}
+        return "Basic?team=0", {"id": -7, "sensors": [sensor], **fields}
+
+
+class Dungeon:
+    """Two groups of two, with episodes of 6 and 4 decisions. Each agent sees its group, its place
+    and the decisions so far, and its reward is its action.
+
+    At the second decision, each group's first agent is disabled. It returns with a new id when
+    the group's episode ends. A reset doesn't bring it back. Ends come in a message of their own.
+    """
+
+    brains = {"Dungeon?team=0": {"continuous": 1}}
+    lengths = {1: 6, 2: 4}
+
+    def __init__(self):
+        self.ids, self.rewards = itertools.count(), {}
+        self.ages, self.groups = {1: 0, 2: 0}, {1: 1, 2: 2}
+        self.agents = {(area, place): next(self.ids) for area in (1, 2) for place in (0, 1)}
+
+    def reset(self):
+        self.ages = {area: 2 * ((area, 0) not in self.agents) for area in (1, 2)}
+        self.rewards = {}
+        return self.step({})
+
+    def report(self, area, place, **fields):
+        i, sensors = self.agents[area, place], [vector(area, place, self.ages[area])]
+        fields |= {"group": self.groups[area], "reward": self.rewards.pop(i, 0)}
+        return "Dungeon?team=0", {"id": i, "sensors": sensors, **fields}
+
+    def step(self, actions):
+        self.rewards |= {i: action for i, [action] in actions.items()}
+        ends = []
+        for area in self.ages if actions else ():
+            self.ages[area] += 1
+            if self.ages[area] == 2:
+                ends.append(self.report(area, 0, done=True))
+                del self.agents[area, 0]
+            elif self.ages[area] == self.lengths[area]:
+                ends.append(self.report(area, 1, done=True, time_limit=area == 2))
+                self.restart(area)
+        return ends or [self.report(*agent) for agent in sorted(self.agents)]
+
+    def restart(self, area):
+        self.ages[area], self.agents[area, 0] = 0, next(self.ids)
+
+
+class Rebuilt(Dungeon):
+    """Each episode has new agents, in a group with a new id."""
+
+    def restart(self, area):
+        super().restart(area)
+        self.agents[area, 1], self.groups[area] = next(self.ids), self.groups[area] + 2
+
+
+class Deserted(Dungeon):
+    """The disabled agents never return."""
+
+    def restart(self, area):
+        self.ages[area] = 2
+
+
 class Turns:
     """Two agents ask in turn. Each sees the sum of its actions, and is paid for each."""
 
@@ -165,6 +244,18 @@ class Turns:
         i = self.turn = 1 - self.turn
         agent = {"id": i, "reward": self.last[i], "sensors": [vector(self.sums[i])]}
         return [("Turns?team=0", agent)]
+
+
+class Relay(Turns):
+    """The first agent's episode ends at every third request, while the second agent asks."""
+
+    requests = 0
+
+    def step(self, actions):
+        agents = super().step(actions)
+        self.requests += 1
+        end = {"id": 0, "done": True, "sensors": [vector(self.sums[0])]}
+        return agents + [("Turns?team=0", end)] * (self.turn == 1 and self.requests % 3 == 0)
 
 
 def play(scene, port, fault):

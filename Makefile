@@ -1,6 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SUITABLE := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+HAS_PIP := $(BIN)/python -m pip --version >/dev/null 2>&1
+
+# Installs the requirements in file $(1). An environment that uv made has no pip.
+define install
+@if $(HAS_PIP); then $(BIN)/python -m pip install -r $(1); \
+elif command -v uv >/dev/null; then uv pip install --python $(BIN)/python -r $(1); \
+else echo ".venv has no pip, and uv was not found: run $(BIN)/python -m ensurepip" >&2; exit 1; fi
+endef
 
 .PHONY: pong gpu-check test test-slow lint
 
@@ -21,14 +29,18 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Only a missing or empty .venv is filled with a new environment. Any other may be the user's own.
 .venv/installed: requirements.txt
-	@$(BIN)/python $(SUITABLE) 2>/dev/null || $(PYTHON) $(SUITABLE) || \
+ifeq ($(filter-out .venv/. .venv/..,$(wildcard .venv/* .venv/.*)),)
+	@$(PYTHON) $(SUITABLE) || \
 		{ echo "plainrl needs Python 3.11 or later: try make PYTHON=python3.12" >&2; exit 1; }
-	$(BIN)/python $(SUITABLE) 2>/dev/null && $(BIN)/python -m pip --version || \
-		$(PYTHON) -m venv --clear .venv
-	$(BIN)/python -m pip install -r requirements.txt
+	$(PYTHON) -m venv .venv
+endif
+	@$(BIN)/python $(SUITABLE) 2>/dev/null || \
+		{ echo ".venv has no working Python 3.11 or later: move it away and run make again" >&2; exit 1; }
+	$(call install,requirements.txt)
 	touch $@
 
 .venv/installed-dev: .venv/installed requirements-dev.txt
-	$(BIN)/python -m pip install -r requirements-dev.txt
+	$(call install,requirements-dev.txt)
 	touch $@

@@ -214,7 +214,7 @@ def test_a_sweep_keeps_to_the_gpus_is_stopped_and_outlives_a_host(hosts, scratch
     assert "| cluster_envs:Witness | mine |" in Path("s/table.md").read_text()
     for run in steps():
         logged = [step for step, _ in metric("charts/episodic_return", run)]
-        assert len(set(logged)) == len(logged) and len(list(run.glob("events.*"))) == 1
+        assert len(set(logged)) == len(logged) and list(run.glob("events.*"))
 
 
 def test_a_run_asks_for_its_threads_its_workers_and_a_gpu_if_there_are_any():
@@ -228,3 +228,10 @@ def test_a_run_asks_for_its_threads_its_workers_and_a_gpu_if_there_are_any():
     for flags, hosts in (("--device cuda", [large]), ("--threads 4", [small, large])):
         with pytest.raises(UserError, match="no host of the cluster has"):
             needs(flags, *hosts)
+
+
+def test_a_folder_that_comes_home_deletes_no_file():
+    Path("run").mkdir()
+    Path("run/events.out.tfevents.1.mine").write_text("mine")
+    sweeping.write_folder(Path("run"), {"events.out.tfevents.2.host": b"new"})
+    assert sorted(file.read_text() for file in Path("run").iterdir()) == ["mine", "new"]

@@ -44,9 +44,6 @@ def write_folder(folder: Path, files: Files) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / name) as file:
             file.write(files[name])
-    for events in folder.glob("events.out.tfevents.*"):  # which a resumed run writes anew
-        if files and events.name not in files:
-            events.unlink()
 
 
 class Runner:

@@ -93,7 +93,7 @@ def test_seeds_that_all_score_alike_have_no_noise():
     for seed in (1, 2):
         fake_run([500], seed), fake_run([500], seed, per=True), fake_run([9], seed, gamma=0.5)
     tied, behind = tables.comparisons(groups())
-    assert tied.endswith("within noise") and behind.endswith("more than noise")
+    assert "ties with" in tied and behind.endswith("more than noise")
 
 
 def test_small_scores_keep_their_digits(capsys):
@@ -152,3 +152,33 @@ def test_a_users_text_stays_text():
     assert r"| dqn =SUM(A1)\|\<b\>\$\\bad{\$ | -1.00 |" in Path("t.md").read_text()
     [row] = csv.DictReader(Path("t.csv").read_text().splitlines())
     assert (row["env"], row["group"], row["mean"]) == ("'=1+1-v1", f"dqn {name}", "-1.0")
+
+
+@pytest.mark.parametrize("other", [[0.3, 0.0], [0.1, 0.2]])  # whose means differ by rounding
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_groups_with_the_same_mean_tie(other, seeds):
+    for seed in range(seeds):
+        fake_run([0.15, 0.15], seed), fake_run(other, seed, per=True)
+    [line] = tables.comparisons(groups())
+    assert "] ties with [" in line and " at 0.15" in line and "leads" not in line
+
+
+def test_runs_in_which_no_training_episode_ended_show_their_evaluations(monkeypatch):
+    from matplotlib.figure import Figure
+
+    fake_run([1], env="A-v1"), fake_run([1], env="B-v1")
+    for folder in (fake_run([7], env="B-v1", per=True), fake_run([7], env="C-v1")):
+        (folder / "metrics.csv").write_text("step,seconds,name,value\n")
+    for folder in map(Path, ("runs/1", "runs/2", "runs/3")):
+        with (folder / "metrics.csv").open("a") as file:
+            file.write("100,1,eval/episodic_return,7\n")
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    plot.main(["runs"])
+    panels = [(x.get_ylabel(), len(x.get_legend().get_lines())) for x in drawn[0].axes]
+    assert panels == [
+        ("episodic_return", 1),
+        ("eval/episodic_return", 2),
+        ("eval/episodic_return", 1),
+    ]
+    assert any(x.get_marker() == "o" and 7 in x.get_ydata() for x in drawn[0].axes[2].lines)

@@ -8,7 +8,7 @@ import importlib.util
 import math
 import sys
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from tools.results.records import Groups, Record, find_records, group_records
 import numpy as np
 import tyro
 
+EVALUATIONS = "eval/episodic_return"
 POINTS = 60  # along each curve
 INSIDE = 6  # the most groups whose legend fits over the curves
 MARKERS = ("", *"s^DvxP*<>")  # a new one each time that the colours run out
@@ -67,6 +68,17 @@ def band(lines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return present.mean(axis=0).filled(np.nan), margin.filled(np.nan)
 
 
+def metric_to_draw(by_label: dict[str, list[Record]], metric: str) -> str:
+    """The evaluations stand in for training returns if a group has ended no training episode."""
+
+    def groups_with(name: str) -> int:
+        return sum(any(name in run.metrics for run in runs) for runs in by_label.values())
+
+    if metric == Options.metric and groups_with(EVALUATIONS) > groups_with(metric):
+        return EVALUATIONS
+    return metric
+
+
 def draw_env(axes: Any, by_label: dict[str, list[Record]], looks: Any, options: Options) -> None:
     handles, labels, bands = [], [], []
     for label, runs in by_label.items():
@@ -107,8 +119,9 @@ def draw(groups: Groups, options: Options) -> None:
         figure = Figure(figsize=(6.4 * columns, (3.8 + 0.22 * lines) * rows), layout="constrained")
         for index, (env, by_label) in enumerate(groups.items(), 1):
             axes = figure.add_subplot(rows, columns, index)
-            draw_env(axes, by_label, looks, options)
-            axes.set(title=env, ylabel=options.metric.removeprefix("charts/"))
+            metric = metric_to_draw(by_label, options.metric)
+            draw_env(axes, by_label, looks, replace(options, metric=metric))
+            axes.set(title=env, ylabel=metric.removeprefix("charts/"))
             axes.set_xlabel("steps" if options.x == "steps" else "minutes")
             if options.x == "steps":
                 axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 import warnings
 from pathlib import Path
@@ -94,6 +95,10 @@ def comparisons(groups: Groups) -> list[str]:
         ranking = sorted(scored, key=lambda label: -scored[label].mean())
         for label in ranking[1:]:
             best, other = scored[ranking[0]], scored[label]
+            if math.isclose(best.mean(), other.mean(), rel_tol=1e-12):  # but for rounding
+                score = show_number(best.mean())
+                lines.append(f"{env}: [{ranking[0]}] ties with [{label}] at {score}")
+                continue
             gap, verdict = best.mean() - other.mean(), "; one seed can't tell that from noise"
             if min(len(best), len(other)) > 1:
                 with warnings.catch_warnings(action="ignore"):  # about seeds that all score alike

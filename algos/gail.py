@@ -287,7 +287,9 @@ def train(args: Args) -> dict[str, Any]:
         demos = Demonstrations(*(x.to(run.device) for x in read_demonstrations(args.demos, spec)))
         discriminator = Discriminator(spec, args).to(run.device)
         its_adam = optim.Adam(discriminator.parameters(), args.discriminator_learning_rate)
-        obs = run.start(agent=agent, discriminator=discriminator, its_adam=its_adam, **optimizers)
+        obs = run.start(
+            agent=agent, discriminator=discriminator, its_adam=its_adam, demos=demos, **optimizers
+        )
         learn = run.compile_update(update)  # with --compile, all of it becomes one graph
         discounted = np.zeros(args.num_envs, np.float32)
 

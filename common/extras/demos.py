@@ -1,6 +1,8 @@
 """Demonstrations on disk, as an agent's inputs and actions: Minari data sets and Unity's .demo."""
 
+import importlib.util
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,13 +36,15 @@ class Shown(NamedTuple):
     mask: Any
 
 
-def read_steps(path: str | Path, spec: Spec) -> tuple[Tensor, Tensor]:
+def read_steps(path: str | Path, spec: Spec, *, envs: Any = None) -> tuple[Tensor, Tensor]:
     """Every step in `path`, on the CPU. They must fit the env that `spec` describes."""
     if not (path := Path(path).expanduser()).exists():
         raise UserError(f"there is no {path}: give --demos a Minari data set or a .demo file")
+    can_ask = envs is not None and hasattr(envs.backend, "call")
+    env_space = envs.backend.call(_observation_space) if can_ask else None
     try:
         is_unity = path.suffix.lower() == ".demo"
-        seen, moves, steps = _unity_steps(path) if is_unity else _minari_steps(path)
+        seen, moves, steps = _unity_steps(path) if is_unity else _minari_steps(path, env_space)
         encode = _fitting_encoder(seen, moves, spec)
         rows = [(encode(x.obs, x.mask, x.elapsed), np.asarray(x.action)) for x in steps]
         if not rows:
@@ -103,25 +107,89 @@ def _unity_steps(path: Path) -> tuple[Any, Any, Iterator[Shown]]:
     return sensors_space(sensor_shapes(records[0].agent)), moves, steps()
 
 
-def _minari_steps(path: Path) -> tuple[Any, Any, Iterator[Shown]]:
-    minari = require_minari("a Minari data set")
-    storage = minari.dataset.minari_storage.MinariStorage
+def _minari_steps(path: Path, env_space: Any) -> tuple[Any, Any, Iterator[Shown]]:
+    minari_storage = require_minari("a Minari data set").dataset.minari_storage
     folder = path / "data" if (path / "data").is_dir() else path
     if not (folder / "metadata.json").is_file():
         raise UserError("it is neither a Minari data set's folder nor a .demo file")
-    if not storage.read_raw_metadata(folder).keys() >= {"observation_space", "action_space"}:
+    metadata = minari_storage.MinariStorage.read_raw_metadata(folder)
+    if not metadata.keys() >= {"observation_space", "action_space"}:
         # Minari would make the env that the data set names, which can run any code.
         raise UserError("it doesn't state its spaces: save it again with a newer Minari")
-    data = storage.read(folder)
+    if metadata["data_format"] in ("arrow", "parquet") and not importlib.util.find_spec("pyarrow"):
+        raise UserError(
+            f"its {metadata['data_format']} files need pyarrow: run pip install pyarrow"
+        )
+    data = minari_storage.MinariStorage.read(folder)
+    seen = _in_order_of(env_space, _recorded_space(json.loads(metadata["observation_space"])))
+    if data.jpeg_encoding and any(map(minari_storage.is_image_space, _leaves(seen))):
+        raise UserError(
+            "its images are stored as JPEG, whose artefacts would tell them from the policy's: "
+            "collect it again with Minari's DataCollector(env, jpeg_encoding=False)"
+        )
 
     def steps() -> Iterator[Shown]:
-        for episode in data.get_episodes(range(data.total_episodes)):
+        for number, episode in enumerate(data.get_episodes(range(data.total_episodes))):
+            actions, stacked = episode["actions"], episode["observations"]
+            if (count := min(map(len, _leaves(stacked)))) < len(actions):
+                raise UserError(
+                    f"episode {number} has {len(actions)} actions and only {count} "
+                    "observation(s): record it again"
+                )
             masks = (episode.get("infos") or {}).get("action_mask")
-            observations = iterate(batch_space(data.observation_space), episode["observations"])
-            for t, (action, obs) in enumerate(zip(episode["actions"], observations, strict=False)):
+            observations = iterate(batch_space(seen), stacked)
+            for t, (action, obs) in enumerate(zip(actions, observations, strict=False)):
                 yield Shown(obs, action, t, {} if masks is None else {"action_mask": masks[t]})
 
-    return data.observation_space, data.action_space, steps()
+    return seen, data.action_space, steps()
+
+
+def _observation_space(env: gym.Env[Any, Any]) -> gym.Space[Any]:
+    return env.observation_space
+
+
+def _entries(nest: Any) -> dict[Any, Any]:
+    """The parts of a Dict or Tuple space, or of a value from one. Anything else has none."""
+    if isinstance(nest, dict | gym.spaces.Dict):
+        return dict(nest.items())
+    return dict(enumerate(nest)) if isinstance(nest, tuple | gym.spaces.Tuple) else {}
+
+
+def _leaves(nest: Any) -> list[Any]:
+    return [leaf for entry in _entries(nest).values() for leaf in _leaves(entry)] or [nest]
+
+
+def _recorded_space(stated: dict[str, Any]) -> gym.Space[Any]:
+    """The space that the metadata states. Minari's own reader sorts the keys of each Dict."""
+    from minari.serialization import deserialize_space
+
+    if stated["type"] == "Dict":
+        return gym.spaces.Dict([(k, _recorded_space(x)) for k, x in stated["subspaces"].items()])
+    if stated["type"] == "Tuple":
+        return gym.spaces.Tuple(map(_recorded_space, stated["subspaces"]))
+    return deserialize_space(stated)
+
+
+def _in_order_of(env_space: Any, recorded: Any, name: str = "observation") -> Any:
+    """`recorded`, with its keys in the env's order. Where either is flat, it is unchanged."""
+    ours, theirs = _entries(env_space), _entries(recorded)
+    if not (ours and theirs):
+        return recorded
+    if ours.keys() != theirs.keys():
+        there, here = (", ".join(map(repr, keys)) for keys in (theirs, ours))
+        raise UserError(
+            f"its {name} has the keys {there}, and this env's {here}: give its own --env-id"
+        )
+    ordered = {key: _in_order_of(ours[key], theirs[key], f"{name}[{key!r}]") for key in ours}
+    for key in ours:
+        if (size := gym.spaces.flatdim(theirs[key])) != (needed := gym.spaces.flatdim(ours[key])):
+            raise UserError(
+                f"its {name}[{key!r}] has size {size}, and this env's {needed}: "
+                "give its own --env-id"
+            )
+    if isinstance(recorded, gym.spaces.Tuple):
+        return gym.spaces.Tuple(ordered.values())
+    return gym.spaces.Dict(list(ordered.items()))
 
 
 def _fitting_encoder(seen: Any, moves: Any, spec: Spec) -> Encoder:

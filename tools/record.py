@@ -5,10 +5,12 @@
 Observations are saved as the agent reads them: one flat vector, or an image with its planes first.
 """
 
+import io
+import os
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -61,7 +63,7 @@ def spaces_of(spec: Spec) -> tuple[gym.Space[Any], gym.Space[Any]]:
 
 
 def recorded(agent: Any, envs: Envs, flags: dict[str, Any], count: int) -> Iterator[dict[str, Any]]:
-    """The fields of an `EpisodeBuffer`, for `count` episodes of the first env."""
+    """Minari's arrays, by their paths within an episode, for `count` episodes of the first env."""
     spec, size = envs.spec, (spaces_of(envs.spec)[0].shape or ())[0]
     rows: list[tuple[Any, ...]] = []  # of the episode so far
 
@@ -85,14 +87,72 @@ def recorded(agent: Any, envs: Envs, flags: dict[str, Any], count: int) -> Itera
             say(f"warning: {cut_warning(episode)}")
         before, actions, after, scores, ends = map(np.array, zip(*rows, strict=True))
         obs = np.concatenate([before, after[-1:]])
-        yield {
+        masks = {"infos/action_mask": obs[:, -spec.mask_size :] > 0} if spec.mask_size else {}
+        yield masks | {
             "observations": obs[:, :size],
             "actions": actions,
             "rewards": np.diff(scores, prepend=0),
             "terminations": ends,
             "truncations": (np.arange(len(ends)) == len(ends) - 1) & ~ends,
-            "infos": {"action_mask": obs[:, -spec.mask_size :] > 0} if spec.mask_size else {},
         }
+
+
+class GuardedFile(io.FileIO):
+    """Keeps the first error from writing until `check`, because HDF5 crashes if it meets one."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self.error: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        left = whole = memoryview(data).cast("B")
+        with self._keeping_error():
+            while left:
+                left = left[super().write(left) :]
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._keeping_error():
+            return super().truncate(size)
+        return 0
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+    @contextmanager
+    def _keeping_error(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, KeyboardInterrupt) as error:
+            self.error = self.error or error
+
+
+def write_episodes(storage: Any, episodes: Iterable[dict[str, Any]], out: Path) -> list[float]:
+    """Fill a new Minari storage, as its own writer would. Returns the episodes' scores."""
+    import h5py
+
+    scores, steps = [], 0
+    with explaining_writes(out):
+        file = GuardedFile(storage.data_path / "main_data.hdf5")
+    with file:
+        with h5py.File(file, "w", track_order=True) as groups:
+            for index, episode in enumerate(episodes):
+                with explaining_writes(out):
+                    group = groups.create_group(f"episode_{index}")
+                    group.attrs.update(id=index, total_steps=len(episode["rewards"]))
+                    group.create_group("infos")
+                    group.update(episode)
+                    groups.flush()
+                    file.check()
+                scores.append(float(episode["rewards"].sum()))
+                steps += len(episode["rewards"])
+        with explaining_writes(out):
+            file.check()
+            os.fsync(file.fileno())
+            totals = {"total_episodes": len(scores), "total_steps": steps}
+            storage.update_metadata(totals | {"dataset_size": storage.get_size()})
+    return scores
 
 
 def record(options: Options) -> list[float]:
@@ -103,7 +163,7 @@ def record(options: Options) -> list[float]:
     saved = read_checkpoint(options.run)
     typed = {} if options.seed is None else {"seed": options.seed}
     flags = run_flags(options.run, saved["args"], typed, trust=options.trust)
-    agent, spec, scores = load_run(options.run, options.script), Spec(**saved["spec"]), []
+    agent, spec = load_run(options.run, options.script), Spec(**saved["spec"])
     torch.set_num_threads(1)
     with closing(open_envs(flags, 1, reading=Reading.of(spec))) as envs:
         if envs.spec != spec:
@@ -112,22 +172,20 @@ def record(options: Options) -> list[float]:
             out.parent.mkdir(parents=True, exist_ok=True)
             scratch = tempfile.TemporaryDirectory(dir=out.parent.resolve())
         with scratch as folder:
-            (whole := Path(folder, "set")).mkdir()
-            storage = minari.dataset.minari_storage.MinariStorage.new(
-                whole / "data", *spaces_of(spec), jpeg_encoding=False
-            )
-            storage.update_metadata(
-                {
-                    "dataset_id": f"{saved['algo']}-v0",
-                    "algorithm_name": saved["algo"],
-                    "minari_version": minari.__version__,
-                    "description": f"Played on {flags['env_id']}, after {saved['step']} steps",
-                }
-            )
-            for episode in recorded(agent, envs, flags, options.episodes):
-                with explaining_writes(out):
-                    storage.update_episodes([minari.data_collector.EpisodeBuffer(**episode)])
-                scores.append(float(episode["rewards"].sum()))
+            with explaining_writes(out):
+                (whole := Path(folder, "set")).mkdir()
+                storage = minari.dataset.minari_storage.MinariStorage.new(
+                    whole / "data", *spaces_of(spec), jpeg_encoding=False
+                )
+                storage.update_metadata(
+                    {
+                        "dataset_id": f"{saved['algo']}-v0",
+                        "algorithm_name": saved["algo"],
+                        "minari_version": minari.__version__,
+                        "description": f"Played on {flags['env_id']}, after {saved['step']} steps",
+                    }
+                )
+            scores = write_episodes(storage, recorded(agent, envs, flags, options.episodes), out)
             with explaining_writes(out):
                 whole.rename(out)
     return scores

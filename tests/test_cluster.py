@@ -42,6 +42,7 @@ def on(host, *command, alone=False, **env):
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     env |= {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "TEST_HOST": host}
+    env |= {} if alone else {"RAY_USAGE_STATS_REPORT_URL": ""}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a token for tests"}
     env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if alone else {}
     return start("ip", "netns", "exec", host, sys.executable, *command, **env)

@@ -1,27 +1,31 @@
 """The hardware: which device, which precision, how many threads, and how much memory."""
 
 import ctypes
-import gc
 import math
 import os
 import platform
 import re
 import shutil
-import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn, optim
+from torch.utils._pytree import tree_map_only
 
-from .errors import UserError, first_line
-from .text import say
+from .errors import UserError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MALLOC_THRESHOLDS = (-1, 1 << 30, 64 << 20), (-3, 256 << 20, 32 << 20)  # to trim, and to mmap
+_TOO_BIG = (  # how torch, numpy and Python refuse a size
+    "can't allocate memory|out of memory|Invalid buffer size|Maximum allowed (size|dimension)"
+    "|(array is|int) too big|(calculation|multiplication|possible) overflow"
+    "|Overflow when unpacking|index-sized integer"
+)
 
 
 def autocast(like: Tensor, *, enabled: bool) -> AbstractContextManager[Any]:
@@ -29,100 +33,60 @@ def autocast(like: Tensor, *, enabled: bool) -> AbstractContextManager[Any]:
     return torch.autocast(like.device.type, torch.bfloat16) if enabled else nullcontext()
 
 
-def _cuda_problem() -> str:
-    """Why a GPU that is here can't be used, if that is so."""
-    if torch.cuda.is_available():
-        try:
-            torch.ones(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}").add(1).item()
-        except RuntimeError as error:
-            return f"this torch can't run on the GPU ({first_line(error)})"
-    elif shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-        with suppress(OSError, subprocess.SubprocessError):
-            if (
-                b"GPU"
-                in subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
-            ):
-                return "this torch has no CUDA, or needs a newer driver"
-    return ""
-
-
 def pick_device(name: str) -> torch.device:
-    # Several processes can't exchange tensors that are on MPS.
-    has_mps = torch.backends.mps.is_available() and int(os.environ.get("WORLD_SIZE", 1)) == 1
-    gpus, processes = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if name == "auto" or name.startswith("cuda"):
-        if 0 < gpus < processes:
-            raise UserError(
-                f"{processes} processes need a GPU each, and there are {gpus}: "
-                f"use --nproc-per-node {gpus}, or --device cpu"
-            )
-        if name in ("auto", "cuda") and (problem := _cuda_problem()):
-            advice = f"{problem}: install the build of torch that pytorch.org gives for this GPU"
-            if name != "auto":
-                raise UserError(advice)
-            say(f"warning: using the CPU, as {advice}")
-            name = "cpu"
+    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available() and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        present.append("mps")  # whose tensors several processes can't exchange
+    if name.startswith(("auto", "cuda")) and ("cuda:0" in present or shutil.which("nvidia-smi")):
+        from .extras.cuda import pick_gpu
+
+        name = pick_gpu(name)
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
-    if "LOCAL_RANK" in os.environ and name.startswith("cuda"):
-        if name != "cuda":
-            raise UserError("under torchrun each process takes its own GPU: use --device cuda")
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    present = ["cpu", *(["mps"] if has_mps else []), *(f"cuda:{index}" for index in range(gpus))]
+        name = "mps" if "mps" in present else "cpu"
     if name not in present and f"{name}:0" not in present:
         raise UserError(f"there is no --device {name} here: choose from {', '.join(present)}")
-    if name.startswith("cuda:"):
-        torch.cuda.set_device(name)
     return torch.device(name)
 
 
-def suit_device(part: Any, device: torch.device) -> None:
-    """MPS has convolved channels-last weights wrongly (PyTorch's issue 192212)."""
-    if device.type == "mps" and isinstance(part, torch.nn.Module):
-        part.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+def suit_device(parts: Mapping[str, Any], device: torch.device) -> None:
+    """After a restore: lay out the weights for `device`, and the optimisers' moments like them."""
+    for part in parts.values():
+        if isinstance(part, nn.Module) and device.type == "mps":  # it gets channels-last wrong
+            part.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    for optimizer in (part for part in parts.values() if isinstance(part, optim.Optimizer)):
+        for weight, state in optimizer.state.items():
+            for name, x in state.items():  # a fused step pairs the numbers by place in memory
+                if isinstance(x, Tensor) and x.ndim and x.shape == weight.shape:
+                    state[name] = torch.empty_like(weight, dtype=x.dtype).copy_(x)
 
 
 def has_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 is native. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            return match[1]
-    return platform.processor() or platform.machine()
+    return torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
 
 
-def require_compiler(device: torch.device) -> None:
-    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    if device.type == "cpu" and not any(map(shutil.which, names)):
-        raise UserError("--compile needs a C++ compiler: install one, or use --no-compile")
+def _container_limit(*files: str) -> float:
+    """The number in these cgroup files, or the first over the second: a quota over its period."""
+    with suppress(OSError, ValueError):
+        limit, *period = (int(x) for file in files for x in (_CGROUP / file).read_text().split())
+        return limit / math.prod(period) if limit > 0 else math.inf
+    return math.inf
 
 
 def core_count() -> int:
     """This process's share of the cores that it may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # a container's quota, if there is one
-            quota, period = map(int, " ".join((_CGROUP / x).read_text() for x in files).split())
-            cores = min(cores or 1, math.ceil(quota / period)) if quota > 0 else cores
-    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
-def _keep_freed_memory(keep: bool) -> None:
-    """Without this, glibc pages every update's temporaries in afresh."""
-    if platform.libc_ver()[0] == "glibc":
-        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-        # The smaller values are where glibc's own adapting ends up, and all that older ones take.
-        libc.mallopt(trim_threshold, 1 << 30 if keep else 64 << 20)
-        if not (keep and libc.mallopt(mmap_threshold, 256 << 20)):
-            libc.mallopt(mmap_threshold, 32 << 20)
-        libc.malloc_trim(0)
+    older = _container_limit("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    cores = math.ceil(min(cores or 1, _container_limit("cpu.max"), older))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 @contextmanager
@@ -133,56 +97,51 @@ def tuned_process(device: torch.device, threads: int, tf32: bool = False) -> Ite
         torch.set_num_threads(threads)
         undo.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
         torch.set_flush_denormal(True)  # Adam's moments of idle units decay into slow denormals
-        undo.callback(_keep_freed_memory, False)
-        _keep_freed_memory(True)
+        if platform.libc_ver()[0] == "glibc":  # which would page in each update's tensors afresh
+            libc = ctypes.CDLL(None)
+            undo.callback(libc.malloc_trim, 0)
+            for option, raised, usual in _MALLOC_THRESHOLDS:
+                undo.callback(libc.mallopt, option, usual)
+                if not libc.mallopt(option, raised):  # an older glibc takes no more than `usual`
+                    libc.mallopt(option, usual)
         if device.type == "cuda":
-            cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-            undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-            undo.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
-            cudnn.benchmark, matmul.allow_tf32 = True, tf32
+            from .extras.cuda import tuned_gpu
+
+            undo.enter_context(tuned_gpu(tf32=tf32))
         yield
 
 
 def memory_bytes(device: torch.device) -> float:
     """The most that a buffer on `device` could hold."""
     if device.type == "cuda":
-        gc.collect()  # an earlier run's tensors, and the blocks that torch has cached, are room too
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        from .extras.cuda import free_bytes
+
+        return free_bytes(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    limit = float("inf")
+    limit = min(map(_container_limit, ("memory.max", "memory/memory.limit_in_bytes")))
     if sys.platform != "win32":
         import resource
 
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limit = min(limit, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
         if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:  # as by ulimit -v
             limit = min(limit, cap)
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # a container's limit, if there is one
-            limit = min(limit, int((_CGROUP / file).read_text()))
     return limit / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def explain_no_memory(error: BaseException | None) -> None:
     """Raise a plain error in place of an allocator's."""
-    refused = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    if refused or isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if isinstance(error, MemoryError) or re.search(_TOO_BIG, str(error)):
         plain = UserError("out of memory: lower the sizes of the network, batch, rollout or buffer")
         plain.__notes__ = getattr(error, "__notes__", [])
         raise plain from error
 
 
 def to_device(data: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
     # Only CUDA copies the source aside at once, which makes it safe not to wait.
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    return torch.as_tensor(data).to(device, non_blocking=device.type == "cuda")
 
 
 def on_cpu(content: Any) -> Any:
     """The same nest of tensors on the CPU, so that any process or machine can take it."""
-    if isinstance(content, dict):
-        return {key: on_cpu(value) for key, value in content.items()}
-    if isinstance(content, list):
-        return [on_cpu(value) for value in content]
-    return content.cpu() if isinstance(content, Tensor) else content
+    return tree_map_only(Tensor, lambda tensor: tensor.cpu(), content)

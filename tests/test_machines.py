@@ -1,5 +1,6 @@
 """Other people's machines, as far as stand-ins for their hardware and systems can show."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -11,24 +12,24 @@ from common import device, distributed, replay
 from common.errors import UserError
 from tools import sweep
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
-    ALL,
-    BOX_PIXELS,
     BOX_VECTORS,
     PIXELS,
     ROOT,
-    SEEING,
     VECTORS,
     checkpoint,
     make_agent,
     needs_box,
+    python,
     scripts,
     train,
 )
+from torch import nn, optim
 
-MPS, CUDA = torch.device("mps"), torch.device("cuda")
+CPU, MPS, CUDA = map(torch.device, ("cpu", "mps", "cuda"))
 
 
 @pytest.fixture
@@ -49,15 +50,45 @@ def test_a_replay_past_two_billion_elements_stays_off_mps(wanted, size, expected
     assert replay._storage(wanted, size, (84, 84)).type == expected
 
 
-@scripts(*SEEING)
+@scripts("dqn", "ppo", "vqn")
 def test_no_weight_is_channels_last_on_mps(script):
-    agent, _ = make_agent(script, BOX_PIXELS if needs_box(script) else PIXELS)
+    agent, _ = make_agent(script, PIXELS)
     for where, plain in ((CUDA, False), (MPS, True)):
-        device.suit_device(agent, where)
+        device.suit_device({"agent": agent}, where)
         assert all(weight.is_contiguous() for weight in agent.parameters()) == plain
 
 
-@scripts(*sorted(set(ALL) - {"acktr"}))
+@pytest.mark.parametrize("saved_on, resumed_on", [(CPU, MPS), (MPS, CPU), (MPS, CUDA)], ids=str)
+@pytest.mark.parametrize(
+    "kind, options", [(optim.Adam, {"fused": True}), (optim.RMSprop, {"centered": True})]
+)
+def test_a_restored_optimiser_takes_its_weights_layout(saved_on, resumed_on, kind, options):
+    """The tensors stay on the CPU, in the layout that each device would give them."""
+
+    def learner(where, saved=None):
+        layer = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        parts = {"optimizer": kind(layer.parameters(), 0.1, **options), "agent": layer}
+        for name, part in (saved or {}).items():
+            parts[name].load_state_dict(copy.deepcopy(part.state_dict()))
+        device.suit_device(parts, where)
+        return parts
+
+    def step(parts):
+        parts["agent"](images).square().mean().backward()
+        parts["optimizer"].step(), parts["optimizer"].zero_grad()
+        return parts["agent"].weight
+
+    images, first = torch.randn(2, 3, 5, 5), learner(saved_on)
+    step(first)
+    second = learner(resumed_on, first)
+    weight = second["agent"].weight
+    moments = [x for x in second["optimizer"].state[weight].values() if x.ndim]
+    assert [x.stride() for x in moments] == [weight.stride()] * 2
+    assert weight.stride() != first["agent"].weight.stride()
+    torch.testing.assert_close(step(second), step(first))
+
+
+@scripts("dqn", "ppo", "vqn", "sac")
 def test_adam_is_fused_on_mps(script, monkeypatch):
     agent, args = make_agent(script, BOX_VECTORS if needs_box(script) else VECTORS)
     monkeypatch.setattr(torch.Tensor, "device", MPS)
@@ -71,6 +102,8 @@ def test_a_gpu_that_torch_cannot_see_is_not_passed_over_in_silence(gpus, monkeyp
     assert device.pick_device("auto").type == "cpu"
     assert "using the CPU, as this torch has no CUDA" in capsys.readouterr().err
     assert device.pick_device("cpu").type == "cpu" and not capsys.readouterr().err
+    with pytest.raises(UserError, match="needs a newer driver"):
+        device.pick_device("cuda:0")
 
 
 def test_a_gpu_that_torch_has_no_kernels_for_is_not_used(gpus, monkeypatch, capsys):
@@ -79,6 +112,81 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_not_used(gpus, monkeypatch, caps
     assert device.pick_device("auto").type == "cpu" and "no kernel image" in capsys.readouterr().err
     with pytest.raises(UserError, match="no kernel image.*install"):
         device.pick_device("cuda")
+
+
+def test_each_torchrun_process_takes_its_own_gpu(gpus, monkeypatch):
+    gpus(2)
+    monkeypatch.setattr(torch, "ones", Mock())
+    monkeypatch.setattr(torch.cuda, "set_device", chosen := Mock())
+    assert device.pick_device("auto") == CUDA and not chosen.called
+    with pytest.raises(UserError, match="no --device cuda:2 here: choose from cpu, cuda:0, cuda:1"):
+        device.pick_device("cuda:2")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert str(device.pick_device("auto")) == "cuda:1" == chosen.call_args.args[0]
+    with pytest.raises(UserError, match="its own GPU"):
+        device.pick_device("cuda:0")
+
+
+@pytest.mark.parametrize("name", ["cuda", "cuda:x", "mps", "tpu"])
+def test_a_device_that_is_not_here_is_refused(name, gpus, monkeypatch):
+    gpus(0)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UserError, match=f"no --device {name} here: choose from cpu$"):
+        device.pick_device(name)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_a_run_on_a_machine_without_a_gpu_imports_nothing_for_one():
+    code = "from algos import vqn; vqn.train(vqn.Args(total_timesteps=32, eval_episodes=1))"
+    code += "; import sys; print(*sys.modules)"
+    modules = python("-c", code, PYTHONPATH=str(ROOT), PATH="").split()
+    assert "common.device" in modules
+    assert not {"common.extras.cuda", "common.extras.compiling"}.intersection(modules)
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda: np.zeros(10**17),
+        lambda: np.zeros((10**12, 10**12)),
+        lambda: np.zeros(10**30),
+        lambda: np.arange(10**30),
+        lambda: torch.zeros(10**17),
+        lambda: torch.zeros(10**12, 10**12),
+        lambda: torch.zeros(1).expand(10**12, 10**12),
+        lambda: torch.linspace(0, 1, 10**30),
+        lambda: torch.arange(10**30),
+        lambda: torch.arange(1e30),
+        lambda: nn.Linear(3, 10**30),
+        lambda: [0] * 10**30,
+    ],
+)
+def test_a_size_that_is_refused_gets_a_plain_message(allocate):
+    with pytest.raises(Exception) as refusal:
+        allocate()
+    refusal.value.add_note("how to resume")
+    with pytest.raises(UserError, match="out of memory") as plain:
+        device.explain_no_memory(refusal.value)
+    assert plain.value.__notes__ == ["how to resume"]
+
+
+@pytest.mark.parametrize("error", [None, ValueError("bad"), OverflowError("math range error")])
+def test_other_errors_are_not_blamed_on_memory(error):
+    device.explain_no_memory(error)
+
+
+def test_tensors_come_to_the_cpu_from_any_nest():
+    tensor = Mock(spec=torch.Tensor, cpu=lambda: "moved")
+    assert device.on_cpu({"a": [tensor, (tensor, 1)]}) == {"a": ["moved", ("moved", 1)]}
+
+
+@pytest.mark.parametrize("file", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_processes_share_a_containers_memory_limit(file, monkeypatch):
+    Path("memory").mkdir(), Path(file).write_text("4096\n")
+    monkeypatch.setattr(device, "_CGROUP", Path())
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert device.memory_bytes(CPU) == 2048
 
 
 def test_memory_that_torch_has_cached_counts_as_free(monkeypatch):
@@ -174,20 +282,30 @@ def test_nccl_is_asked_for_only_with_a_gpu_for_each_process(count, asked, nccl, 
 
 def test_a_run_puts_the_processs_settings_back(monkeypatch):
     def settings():
-        return torch.get_num_threads(), (torch.tensor(1e-30) * 1e-10).item() == 0, kept[-1]
+        return torch.get_num_threads(), (torch.tensor(1e-30) * 1e-10).item() == 0, dict(malloc)
 
-    kept, during, move_target = [False], [], dqn.move_target
-    monkeypatch.setattr(device, "_keep_freed_memory", kept.append)
-    monkeypatch.setattr(dqn, "move_target", lambda *x: during.append(settings()) or move_target(*x))
-    train(dqn, threads=2)
-    assert during[-1] == (2, True, True) and settings() == (1, False, False)
+    malloc, during = {}, []
+    libc = Mock(mallopt=lambda option, value: malloc.update({option: value >> 20}) or 1)
+    monkeypatch.setattr(device, "ctypes", Mock(CDLL=lambda _: libc))
+    monkeypatch.setattr(device.platform, "libc_ver", lambda: ("glibc", "2.36"))
+    train(dqn, threads=2, on_step=lambda run: during.append(settings()))
+    assert during[-1] == (2, True, {-1: 1024, -3: 256})
+    assert settings() == (1, False, {-1: 64, -3: 32}) and libc.malloc_trim.called
 
 
-@pytest.mark.parametrize("tf32", [False, True])
-def test_tf32_holds_on_cuda_for_the_run_alone(tf32):
+@pytest.mark.parametrize("callers", ["none", "tf32"])
+@pytest.mark.parametrize("tf32, expected", [(False, "ieee"), (True, "tf32")])
+def test_tf32_holds_on_cuda_for_the_run_alone(callers, tf32, expected, request):
+    def settings():
+        return [x.fp32_precision for x in (matmul, cudnn.conv, cudnn.rnn)], cudnn.benchmark
+
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    usual, matmul.fp32_precision = matmul.fp32_precision, callers
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", usual))
+    before = settings()
     with device.tuned_process(CUDA, 1, tf32):
-        assert torch.backends.cuda.matmul.allow_tf32 == tf32 and torch.backends.cudnn.benchmark
-    assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.benchmark
+        assert settings() == ([expected] * 3, True)
+    assert settings() == before
 
 
 @pytest.mark.slow

@@ -4,8 +4,13 @@
 tensor operation at a time, backward pass included, and torch's compiler gets that record.
 """
 
+import importlib.util
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
 
@@ -16,16 +21,40 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ..distributed import process_count
-from ..errors import RunError
+from ..errors import RunError, UserError
 
 _CHECKED_CALL = 1000  # is recorded again, to see that the graph still says what the code does
-_OPTIONS = {"fallback_random": True, "size_asserts": False}  # the first draws what plain code does
 
 
-def compile_for(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that changes nothing, such as a loss, as one differentiable graph."""
-    torch.compiler.reset()  # or earlier runs would count toward the limit on recompiling
-    return torch.compile(function, fullgraph=True, dynamic=False)
+def require_compiler(device: torch.device) -> None:
+    """Refuse at the start what would otherwise fail at the third update, after the warm-up."""
+    if lack := _lack(device):
+        raise UserError(f"--compile needs {lack}, or use --no-compile")
+
+
+def _lack(device: torch.device) -> str:
+    """The first thing that compiling for `device` needs and this machine lacks, and the fix."""
+    if device.type == "mps":  # whose compiler comes with the system
+        return ""
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 7:
+            return f"compute capability 7, and this GPU has {major}.{minor}: use a newer one"
+        if not importlib.util.find_spec("triton"):
+            return "Triton on a GPU: install the version that goes with this torch"
+        if not _has_program("CC", "gcc", "clang", "cl"):
+            return "a C compiler, for Triton: install gcc"
+    elif not _has_program("CXX", "g++", "clang++", "cl"):
+        return "a C++ compiler: install one"
+    folders = [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")]
+    folders += os.environ.get("CPATH", "").split(os.pathsep)
+    if not any(folder and Path(folder, "Python.h").exists() for folder in folders):
+        return "Python's headers: install them (on Debian and Ubuntu, python3-dev)"
+    return ""
+
+
+def _has_program(variable: str, *usual: str) -> bool:
+    return any(map(shutil.which, [os.environ[variable]] if variable in os.environ else usual))
 
 
 class CompiledUpdate:
@@ -161,8 +190,10 @@ def _lift_tensors(record: fx.GraphModule) -> list[Tensor]:
 def _compiled(record: fx.GraphModule, state: list[Tensor]) -> Callable[[], list[Tensor]]:
     from torch import _inductor as inductor
 
-    # On a CPU, even the calls from one kernel to the next are worth compiling.
-    options = _OPTIONS | {"cpp_wrapper": all(tensor.is_cpu for tensor in state)}
+    options = {
+        "fallback_random": True,  # the random numbers are those of plain code
+        "cpp_wrapper": all(tensor.is_cpu for tensor in state),  # compiles the calls between kernels
+    }
     function: Any = inductor.compile(record, cast(Any, state), options)
     return lambda: function(*state)
 

@@ -85,6 +85,7 @@ class RunArgs:
     compile: bool = False  # compile the whole update as one graph; it pays in long runs
     # Not on the command line
     on_evaluation: Callable[[int, dict[str, float]], Any] | None = None  # returns True to stop
+    on_step: Callable[[Any], Any] | None = None  # gets the run, before each turn of its loop
     origin: str | None = None  # set by the run, to know its own folder again
 
     def check(self) -> None:

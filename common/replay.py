@@ -215,12 +215,13 @@ class Replay:
             rewards=rewards,
             discounts=discounts,
             next_obs=self._observations(next_slots % self._size),
-            weights=(masses.min() / masses) ** beta if self._alpha else masses,
+            weights=masses.min() / masses if self._alpha else masses,
             indices=slots,
         )
         if self._store != self._device:
             batch = Batch._make([*(to_device(part, self._device) for part in batch[:-1]), slots])
-        return batch
+        # Under --compile β is a tensor on the training device.
+        return batch._replace(weights=batch.weights**beta) if self._alpha else batch
 
     def batches(self, count: int, batch_size: int, *, beta: float = 1.0) -> Iterator[Batch]:
         """`count` samples. Each is drawn by the priorities as the last one left them."""

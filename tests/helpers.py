@@ -5,11 +5,11 @@ import sys
 import time
 from pathlib import Path
 
+from common.envs.demos import Demonstrations
 from common.flags import apply_preset
 from common.replay import Batch
 from common.run import scripts_by_actions
 from common.spaces import Spec
-from tools.checking.tasks import blank_demonstrations
 from tools.scripts import ALGOS, import_ours, import_script
 
 import pytest
@@ -101,6 +101,13 @@ def needs_box(script):
 
 def is_her(script):
     return script.Args.algo == "her"
+
+
+def blank_demonstrations(path, spec):
+    obs = torch.zeros(1, *spec.obs_shape, dtype=torch.uint8 if spec.pixels else torch.float32)
+    first = torch.tensor(spec.action_low or spec.first_action).nan_to_num(0, 0, 0)
+    actions = first.reshape(1, *spec.action_shape)
+    return Demonstrations(obs, actions.long() if spec.discrete else actions)
 
 
 def allow_blank_demos(script):

@@ -47,7 +47,8 @@ class Run(Generic[ArgsT]):
         self, args: ArgsT, presets: Presets, *, actions: Actions, plays: bool = True
     ) -> None:
         """If others play for it, `envs` has one env, as a sample of the --num-envs they step."""
-        self.meter = Meter()
+        self.meter, self._on_step = Meter(), args.on_step
+        self.updates: list[Callable[..., Any]] = []
         self.logged = self.meter.logged  # the metrics as last written
         self._saver: Saver | None = None
         self._evaluator: Evaluator | None = None  # in the first process alone
@@ -84,17 +85,10 @@ class Run(Generic[ArgsT]):
         """The share of the run that is done, from 0 to 1."""
         return min(1.0, self.step / self.args.total_timesteps)
 
-    def compile(self, function: _FunctionT) -> _FunctionT:
-        """With --compile, a loss as one graph. `compile_update` takes in far more."""
-        if not self.args.compile:
-            return function
-        from ..extras.compiling import compile_for
-
-        return cast(_FunctionT, compile_for(function))
-
     def compile_update(self, function: _FunctionT) -> _FunctionT:
         """After `start`: with --compile, all of `function` as one graph. See `CompiledUpdate`."""
         assert self._saver, "call start() first"
+        self.updates.append(function)
         if not self.args.compile:
             return function
         from ..extras.compiling import CompiledUpdate
@@ -124,6 +118,8 @@ class Run(Generic[ArgsT]):
     def running(self) -> bool:
         """Whether to go on. Evaluations and checkpoints happen here, between two steps."""
         assert self._saver, "call start() first"
+        if self._on_step:
+            self._on_step(self)
         self.meter.write_if_due()
         if self._evaluator:
             self._evaluator.between_steps()

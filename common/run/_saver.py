@@ -31,8 +31,7 @@ class Saver:
         state = saved or share_from_leader(lambda: {"parts": self._states(per_process=False)})
         for name, part in (state["parts"] | state.get("own", {})).items():
             restore_part(parts.get(name, torch.nn.Identity()), part, self._args.resume or name)
-        for part in parts.values():
-            suit_device(part, self._device)
+        suit_device(parts, self._device)
         if saved:
             set_random_state(saved["random"], self._device)
         meter.start_from(saved)

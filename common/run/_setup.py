@@ -8,7 +8,7 @@ from typing import Any, Generic
 import gymnasium as gym
 import torch
 
-from ..device import core_count, has_bfloat16, memory_bytes, pick_device, require_compiler
+from ..device import core_count, has_bfloat16, memory_bytes, pick_device
 from ..distributed import deal_from_leader, process_count, process_rank, share_from_leader
 from ..envs import Envs, is_scene
 from ..errors import UserError
@@ -122,6 +122,7 @@ class Setup(Generic[ArgsT]):
         args.exp_name = args.exp_name or script_file(args).stem
         args.terminal_on_life_loss &= self.envs.protocol is not None
         args.trust, args.config, args.on_evaluation = False, None, None  # they are never saved
+        args.on_step = None
         # A lone env is the only one that the run ever makes, as a simulator may allow no other.
         self.lends_env = plays and args.num_envs == 1 and not (self.envs.protocol or scene)
         if plays and not (self.lends_env or scene):
@@ -197,6 +198,8 @@ class Setup(Generic[ArgsT]):
         args, step = self.args, self.saved.get("step", 0)
         validate_args(args)
         if args.compile:
+            from ..extras.compiling import require_compiler
+
             require_compiler(self.device)
         if "total_timesteps" in given_flags(args) and args.total_timesteps < step:
             raise UserError(f"the run is at step {step}: raise --total-timesteps")

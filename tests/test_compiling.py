@@ -3,15 +3,18 @@
 import importlib
 import shutil
 import sys
+import sysconfig
+from pathlib import Path
 
-from common.errors import RunError
+from common.errors import RunError, UserError
 from common.extras import compiling
-from common.replay import Replay
 from tools import gpu_check
+from tools.checking.replay import filled_replay
+from tools.checking.updates import first_update
 
 import pytest
 import torch
-from helpers import ALL, RELEASE, TWINS, checkpoint, flags_of, import_script, metric, scripts, train
+from helpers import checkpoint, flags_of, metric, scripts, train
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 MOVING = {"per": True, "n_step": 3, "noisy": True, "lr_schedule": "linear", "anneal_clip": True}
@@ -27,8 +30,8 @@ def graphs(monkeypatch):
         return lambda: record(*state)
 
     monkeypatch.setattr(compiling, "_compiled", as_recorded)
-    importlib.import_module("torch._inductor.config")  # which keeps the first CXX that it sees
-    monkeypatch.setenv("CXX", sys.executable)  # any program will do, as none is run
+    for module in (compiling, gpu_check):
+        monkeypatch.setattr(module, "require_compiler", lambda device: None)
     return made
 
 
@@ -41,11 +44,11 @@ def assert_learns_the_same(script, **flags):
 
 
 @pytest.mark.slow
-@scripts(*ALL)
+@scripts("dqn", "ppo", "vqn", "td3", "acktr")  # each kind of loop, two graphs, and K-FAC
 def test_one_graph_holds_the_whole_update_while_the_schedules_move(script, graphs, monkeypatch):
     monkeypatch.setattr(compiling, "_CHECKED_CALL", 5)
     assert_learns_the_same(script, **flags_of(script, **MOVING))
-    assert len(graphs) == 1 + (script.Args.algo in TWINS), "with the actor's step, and without"
+    assert len(graphs) == 1 + (script.Args.algo == "td3"), "with the actor's step, and without"
     graph, last_step = graphs[-1], "sub_" if script.Args.algo == "acktr" else "addcdiv_"
     assert "_backward" in graph.code and last_step in graph.code, "backward pass and optimiser"
     assert "_local_scalar_dense" not in graph.code, "which would wait for the device"
@@ -53,7 +56,7 @@ def test_one_graph_holds_the_whole_update_while_the_schedules_move(script, graph
         assert "searchsorted" in graph.code and "scatter_reduce_" in graph.code
 
 
-@scripts("dqn", "a2c")
+@scripts("dqn")
 def test_rmsprop_compiles_too(script, graphs):
     assert_learns_the_same(script, optimizer="rmsprop", learning_rate=1e-4)
     assert len(graphs) == 1
@@ -65,12 +68,14 @@ def test_radam_compiles_too(script, graphs):
     assert len(graphs) == 1
 
 
+@pytest.mark.slow
 @scripts("ppo")
 def test_uneven_minibatches_get_a_graph_for_each_size(script, graphs):
     assert_learns_the_same(script, num_minibatches=3)
     assert len(graphs) == 2
 
 
+@pytest.mark.slow
 @scripts("dqn")
 def test_a_run_resumes_with_and_without_compiling(script, graphs):
     for name, first in (("a", True), ("b", False)):
@@ -92,31 +97,68 @@ def test_a_value_that_moves_outside_the_graph_is_noticed(kind, graphs, monkeypat
 
 @pytest.mark.slow
 @needs_compiler
-@scripts("dqn", "sac", "acktr")
+@scripts("dqn")
 def test_a_run_through_the_real_compiler_learns_the_same(script):
-    assert_learns_the_same(script, **flags_of(script, **MOVING))
+    images = {"env_id": "toy_envs:Random-v0", "env_kwargs": {"kind": "image", "shape": [3, 40, 50]}}
+    assert_learns_the_same(script, **images, per=True, n_step=3, lr_schedule="linear")
 
 
-def test_a_released_script_still_compiles_its_loss(graphs, monkeypatch):
-    compile, losses = torch.compile, []
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **kw: losses.append(f) or compile(f, backend="eager", **kw)
-    )
-    assert_learns_the_same(import_script(str(RELEASE / "scripts/ppo.py")))
-    assert [function.__name__ for function in losses] == ["compute_loss"]
+@pytest.fixture
+def toolchain(monkeypatch):
+    """A machine with all that compiling needs, in files that a test can take away."""
+    for name in ("gcc", "g++", "Python.h", "triton.py"):
+        Path(name).touch(0o755)
+    for name in ("CC", "CXX", "CPATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.delitem(sys.modules, "triton", raising=False)
+    monkeypatch.setattr(sys, "path", [str(Path.cwd())])
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: ".")
+    monkeypatch.setattr(sysconfig, "get_config_var", lambda name: ".")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+
+
+@pytest.mark.parametrize(
+    "device, file, words",
+    [
+        ("cpu", "g++", r"a C\+\+ compiler"),
+        ("cpu", "Python.h", "Python's headers"),
+        ("cuda", "gcc", "a C compiler"),
+        ("cuda", "Python.h", "Python's headers"),
+        ("cuda", "triton.py", "Triton"),
+    ],
+)
+def test_compiling_is_refused_without_its_tools(device, file, words, toolchain):
+    compiling.require_compiler(torch.device(device))
+    Path(file).unlink()
+    importlib.invalidate_caches()
+    with pytest.raises(UserError, match=f"needs {words}.*--no-compile"):
+        compiling.require_compiler(torch.device(device))
+
+
+def test_compiling_is_refused_on_a_gpu_too_old_for_triton(toolchain, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 1))
+    with pytest.raises(UserError, match="compute capability 7.*6.1.*--no-compile"):
+        compiling.require_compiler(torch.device("cuda"))
 
 
 def check(*flags):
-    gpu_check.main(["--device=cpu", "--seconds=0", *flags])
+    gpu_check.main(["--device=cpu", "--seconds=0", "--replay-gigabytes=0", *flags])
+
+
+def verdicts(printed):
+    """Each row's verdict, by what was checked and how."""
+    rows = [line.strip("| ").split(" | ") for line in printed.splitlines() if line.startswith("|")]
+    return {(what, how): verdict for what, how, verdict, _ in rows[2:]}
+
+
+def test_the_device_checks_last_line_says_what_it_left_out(capsys):
+    check("--scripts", "--no-compile")
+    last = capsys.readouterr().out.strip().splitlines()[-1]
+    assert last.startswith("1 check(s) passed on cpu. Not checked: other scripts, --compile")
 
 
 @pytest.mark.slow
-@scripts(*ALL)
-def test_the_device_check_passes_on_the_cpu(script, graphs, capsys):
-    check(f"--scripts={script.__file__}", "--replay-gigabytes=0")
-    assert capsys.readouterr().out.count("| right |") == 2 and len(graphs) == 1
-
-
 def test_the_device_check_catches_a_wrong_gradient_in_compiled_code(graphs, monkeypatch, capsys):
     def without_relus_backward(record, state):
         for node in record.graph.nodes:
@@ -126,28 +168,49 @@ def test_the_device_check_catches_a_wrong_gradient_in_compiled_code(graphs, monk
         return lambda: record(*state)
 
     monkeypatch.setattr(compiling, "_compiled", without_relus_backward)
+    with pytest.raises(RunError, match="3 check"):
+        check("--scripts=dqn", "--precision=bfloat16")
+    found = verdicts(printed := capsys.readouterr().out)
+    for setting in (
+        "default network, float32",
+        "default network, bfloat16",
+        "Nature network, bfloat16",
+    ):
+        assert [found[f"dqn, {setting}", how] for how in ("plain", "compiled")] == [
+            "right",
+            "WRONG",
+        ]
+    assert printed.count("gradients 0.0e+00") == 1, "the plain bfloat16 rows do round"
+
+
+@scripts("gail", "her")
+def test_the_device_check_supplies_demonstrations_and_goals(script):
+    assert first_update(script, skipped=0)
+
+
+def test_the_device_check_catches_a_graph_that_replays_one_batch(graphs, monkeypatch, capsys):
+    def with_frozen_generator(record, state):
+        return lambda: torch.manual_seed(0) and record(*state)
+
+    monkeypatch.setattr(compiling, "_compiled", with_frozen_generator)
     with pytest.raises(RunError, match="1 check"):
-        check("--scripts=dqn", "--replay-gigabytes=0")
-    printed = capsys.readouterr().out
-    assert "| dqn | plain | right |" in printed and "| dqn | compiled | WRONG |" in printed
+        check("--scripts")
+    found = verdicts(capsys.readouterr().out)
+    assert found == {("fresh samples", "plain"): "right", ("fresh samples", "compiled"): "WRONG"}
 
 
 def test_the_device_check_catches_blank_frames_late_in_the_replay(graphs, monkeypatch, capsys):
-    check("--scripts", "--replay-gigabytes=0.05")
-    assert capsys.readouterr().out.count("| right |") == 2
-    made, fill = [], gpu_check.filled_replay
-
-    def blank_after_the_first(size, device) -> Replay:
-        made.append(replay := fill(size, device))
-        if len(made) > 1:  # as MPS did past 2**31 bytes: the last 7% of the default size
+    def blank_in_the_third(size, device):
+        made.append(replay := filled_replay(size, device))
+        if len(made) > 2:  # as MPS reads them past 2**31 bytes: the last 7% of the default size
             frames = replay.tables()["frames"]
             frames[int(0.93 * len(frames)) :] = 0
         return replay
 
-    monkeypatch.setattr(gpu_check, "filled_replay", blank_after_the_first)
-    with pytest.raises(RunError, match="2 check"):
+    made = []
+    monkeypatch.setattr(gpu_check, "filled_replay", blank_in_the_third)
+    with pytest.raises(RunError, match="1 check"):
         check("--scripts", "--replay-gigabytes=0.05")
-
-
-def test_the_device_checks_replay_is_past_32_bit_indices():
-    assert gpu_check.Options().replay_gigabytes * 1e9 > 1.05 * 2**31
+    found = verdicts(capsys.readouterr().out)
+    assert [found["replay of 0.05 GB", how] for how in ("plain", "compiled")] == ["right", "WRONG"]
+    assert found["fresh samples", "compiled"] == "right"

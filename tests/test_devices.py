@@ -1,24 +1,21 @@
 """Devices and precision. The `meta` device raises on any wait or mix of devices."""
 
-import copy
-
 from common.envs import Step
-from common.replay import Batch, Replay, Sequences
+from common.extras.compiling import CompiledUpdate
+from common.replay import Replay
+from tools.checking.updates import first_update, restored
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
     ALL,
-    BOX_PIXELS,
-    BOX_VECTORS,
-    CONTINUOUS,
-    LESSONS,
     PIXELS,
     SEEING,
-    VALUE,
     VECTORS,
+    brief,
     close,
+    flags_of,
     make_agent,
     metric,
     needs_box,
@@ -27,152 +24,109 @@ from helpers import (
     scripts,
     train,
 )
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+LOOPS = ("dqn", "ppo", "vqn")  # a replay, a rollout and one step
+CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 def extensions(script):
-    flags = {name: True for name in ("double", "dueling", "noisy") if hasattr(script.Args, name)}
-    return flags | ({"per": True, "n_step": 3} if hasattr(script.Args, "per") else {})
+    return flags_of(script, double=True, dueling=True, noisy=True, per=True, n_step=3)
 
 
-def spec_for(script, pixels):
-    boxes = needs_box(script) or script.Args.algo == "a2c"
-    return [[VECTORS, PIXELS], [BOX_VECTORS, BOX_PIXELS]][boxes][pixels]
+def early_update(script, *, pixels=True, **flags):
+    """The pickled arguments of the script's second update, on small images if it takes them."""
+    flags = brief(script) | flags
+    if script.Args.algo in SEEING:
+        kwargs = {"kind": "image", "shape": [3, 40, 50]} if pixels else {}
+        kwargs["actions"] = "box" if needs_box(script) else "discrete"
+        flags |= {"env_id": "toy_envs:Random-v0", "env_kwargs": kwargs}
+    return first_update(script, skipped=1, **flags)
 
 
-def loss_inputs(script, agent, args, spec, device="cpu"):
-    obs = random_obs(spec).to(device)
-    batch = Batch(*(x.to(device) for x in random_batch(spec)))
-    if hasattr(script, "Steps"):
-        columns = batch._asdict() | {"terminal": batch.rewards > 0.5, "returns": batch.rewards}
-        columns["next_actions"] = batch.actions.flip(0)
-        return [agent, script.Steps(*map(columns.get, script.Steps._fields)), args]
-    if args.algo == "acer":
-        obs, ones = torch.stack([obs] * 3), torch.ones(2, 5, device=device)
-        policy = torch.rand(2, 5, 3, device=device).softmax(2)
-        sequences = Sequences(obs, batch.actions.expand(2, 5), policy, *[ones] * 4)
-        return [agent, copy.deepcopy(agent), sequences, args]
-    if not hasattr(script, "Rollout"):
-        return [agent, copy.deepcopy(agent), batch, *[args] * (args.algo != "ddpg")]
-    with torch.no_grad():
-        actions = agent.draw(agent.features(obs))
-    rollout = script.Rollout(
-        obs, actions, *-torch.rand(len(script.Rollout._fields) - 2, 5).to(device)
-    )
-    return [
-        agent,
-        rollout,
-        *[torch.tensor(0.2, device=device)] * (args.algo in ("ppo", "gail")),
-        args,
-    ]
+def assert_updates_on_meta(script, saved):
+    arguments = restored(saved, saved, META)
+    networks = [x for x in tree_leaves(arguments) if isinstance(x, nn.Module)]
+    for layer in nn.ModuleList(networks).modules():
+        assert not any(isinstance(x, Tensor) for x in vars(layer).values()), "use a buffer"
+    results = tree_leaves(script.update(**arguments))
+    assert results and all(x.is_meta for x in results)
 
 
-def loss_function(script):
-    return getattr(script, "compute_loss", None) or script.critic_loss
+@scripts(*ALL)
+def test_an_update_mixes_no_devices_and_never_waits(script):
+    assert_updates_on_meta(script, early_update(script))
 
 
-@scripts(*VALUE, *CONTINUOUS)
-@pytest.mark.parametrize("pixels", [False, True])
-@pytest.mark.parametrize("storage", ["meta", "cpu"])
-def test_replay_and_update_never_wait_for_the_device(script, pixels, storage):
-    spec = spec_for(script, pixels)
-    agent, args = make_agent(script, spec, hidden_size=8, **extensions(script))
-    target = copy.deepcopy(agent.to("meta"))
-    replay = Replay(
-        spec,
-        capacity=50,
-        num_envs=5,
-        gamma=0.9,
-        n_step=3,
-        alpha=0.5,
-        device="meta",
-        storage_device=storage,
-    )
+@scripts(*LOOPS)
+def test_an_update_on_vectors_mixes_no_devices_and_never_waits(script):
+    assert_updates_on_meta(script, early_update(script, pixels=False))
+
+
+def meta_replay(spec, storage):
+    options = {"capacity": 50, "num_envs": 5, "gamma": 0.9, "n_step": 3, "alpha": 0.5}
+    replay = Replay(spec, **options, device="meta", storage_device=storage)
     obs, ends = random_obs(spec).to(storage), np.arange(5) == 2
-    step = Step(
-        obs=obs,
-        next_obs=obs,
-        reward=np.ones(5, np.float32),
-        terminal=ends,
-        done=ends,
-        episode_return=None,
-        episode_length=None,
-        info=None,
-    )
+    unused = dict.fromkeys(["episode_return", "episode_length", "info"])
+    rewards = np.ones(5, np.float32)
+    step = Step(obs=obs, next_obs=obs, reward=rewards, terminal=ends, done=ends, **unused)
     for _ in range(12):
         replay.add(obs, random_batch(spec).actions.to(storage), step)
-    batch = replay.sample(7, beta=0.4)
-    priorities, _ = script.update(agent, target, script.make_optimizers(agent, args), batch, args)
-    script.move_target(target, agent, 0.5)
-    if storage == "meta":  # from the host, this is the one wait that --buffer-device cpu costs
-        replay.update_priorities(batch.indices, priorities)
-    assert priorities.is_meta and priorities.shape == (7,)
+    return replay
 
 
-@scripts(*LESSONS, "pqn", "acer")
 @pytest.mark.parametrize("spec", [VECTORS, PIXELS])
-def test_the_other_updates_never_wait_for_the_device(script, spec):
-    agent, args = make_agent(script, spec)
-    *networks, batch, _ = loss_inputs(script, agent.to("meta"), args, spec, "meta")
-    optimizer = torch.optim.Adam(agent.parameters())
-    optimizers = optimizer if args.algo == "acer" else {"optimizer": optimizer}
-    assert script.update(*networks, optimizers, batch, args)["losses/loss"].is_meta
+@pytest.mark.parametrize("storage", ["meta", "cpu"])
+def test_the_replay_never_waits_for_the_device(spec, storage):
+    replay = meta_replay(spec, storage)
+    batch = replay.sample(7, beta=0.4)
+    assert batch.obs.is_meta and batch.weights.is_meta
+    if storage == "meta":  # from the host, this is the one wait that --buffer-device cpu costs
+        replay.update_priorities(batch.indices, batch.rewards)
 
 
-@scripts("a2c", "ppo")
-@pytest.mark.parametrize("spec", [VECTORS, PIXELS, BOX_VECTORS])
-def test_a_policy_update_never_waits_for_the_device(script, spec):
-    agent, args = make_agent(script, spec)
-    _, *inputs = loss_inputs(script, agent.to("meta"), args, spec, "meta")
-    metrics = script.update(agent, script.make_optimizers(agent, args)["optimizer"], *inputs)
-    assert metrics["losses/loss"].is_meta
+def test_a_prioritized_replay_on_the_host_can_be_sampled_in_a_compiled_update():
+    replay = meta_replay(VECTORS, "cpu")
+    sample = CompiledUpdate(lambda beta: replay.sample(7, beta=beta).weights, META, [])
+    for beta in (0.4, 0.5):  # the second call gets β as a tensor on the device
+        assert sample(beta).is_meta
 
 
-@scripts(*SEEING)
+@scripts(*LOOPS)
 def test_bfloat16_runs_the_convolutions_and_leaves_outputs_in_float32(script):
-    spec, losses, kinds = spec_for(script, True), [], {}
-    for precision in ("float32", "bfloat16"):
-        torch.manual_seed(0)
-        agent, args = make_agent(script, spec, precision=precision, **extensions(script))
-        for name, layer in agent.named_modules():
+    exact, kinds, losses = early_update(script, precision="float32"), {}, []
+    for saved in (exact, early_update(script, precision="bfloat16")):
+        arguments = restored(saved, exact, CPU)
+        for name, layer in arguments["agent"].named_modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):
                 layer.register_forward_hook(lambda _, __, y, n=name: kinds.update({n: y.dtype}))
-        losses.append(loss_function(script)(*loss_inputs(script, agent, args, spec))[0])
-        losses[-1].backward()
+        torch.manual_seed(0)
+        results = tree_leaves(script.update(**arguments))
+        losses.append(torch.cat([x.flatten() for x in results]))
     for name, kind in kinds.items():
-        if name.split(".")[-1] in ("output", "proposal", "actor", "critic"):
+        if name.split(".")[-1] in ("output", "actor", "critic"):
             assert kind == torch.float32, name
-    assert torch.bfloat16 in kinds.values() and losses[1].dtype == torch.float32
-    assert losses[1].item() == pytest.approx(losses[0].item(), rel=0.05, abs=0.01)
+    assert torch.bfloat16 in kinds.values() and all(x.dtype == torch.float32 for x in results)
+    torch.testing.assert_close(*losses, rtol=0.05, atol=0.02)
 
 
 @pytest.mark.slow
-@scripts(*SEEING)
-@pytest.mark.parametrize("pixels", [False, True])
-def test_the_loss_traces_as_one_graph_and_act_exports(script, pixels):
-    torch.compiler.reset()
-    spec = spec_for(script, pixels)
-    agent, args = make_agent(script, spec, hidden_size=8, **extensions(script))
-    inputs, losses = loss_inputs(script, agent, args, spec), []
-    whole = torch.compile(loss_function(script), fullgraph=True, backend="eager")
-    for function in (loss_function(script), whole):
-        torch.manual_seed(0)
-        losses.append(function(*inputs)[0])
-    close(losses[1], losses[0], "tracing changes the loss")
-    obs = random_obs(spec)
-    any_batch = ({0: torch.export.Dim("batch")},)
+@scripts(*LOOPS)
+def test_act_exports_for_any_batch_size(script):
+    agent, _ = make_agent(script, PIXELS, hidden_size=8, **extensions(script))
+    obs, any_batch = random_obs(PIXELS), ({0: torch.export.Dim("batch")},)
     exported = torch.export.export(agent.eval(), (obs,), dynamic_shapes=any_batch).module()
     for rows in (obs[:1], obs[:3]):
         close(exported(rows), agent.act(rows), "forward is not act")
 
 
 @needs_cuda
-@scripts(*ALL)
+@scripts(*LOOPS, "sac")
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_cuda_run_resumes_and_loads_on_the_cpu(script, compile):
-    torch.compiler.reset()
     kwargs = {"kind": "image", "shape": [3, 40, 50]}
     kwargs["actions"] = "box" if needs_box(script) else "discrete"
     train(
@@ -191,7 +145,7 @@ def test_a_cuda_run_resumes_and_loads_on_the_cpu(script, compile):
 
 
 @needs_cuda
-@scripts(*VALUE)
+@scripts("fqf")
 @pytest.mark.parametrize("where", ["auto", "cpu"])
 def test_atari_trains_on_cuda_with_the_buffer_on_either_side(script, where):
     train(

@@ -1,8 +1,10 @@
-"""A replay of Atari frames, too big for 32-bit indices, and what is drawn from it."""
+"""A replay of Atari frames, too big for 32-bit indices, and what is sampled from it."""
 
+import itertools
 from typing import Any
 
 from common.envs import Step
+from common.extras.compiling import CompiledUpdate
 from common.replay import Batch, Replay
 from common.spaces import Spec
 from tools.checking import CALLS, Results, copied, prepared
@@ -11,6 +13,11 @@ import numpy as np
 import torch
 
 _ENVS = 512
+
+
+def step_to(obs: torch.Tensor, reward: np.ndarray, done: np.ndarray) -> Step:
+    unused: dict[str, Any] = dict.fromkeys(["episode_return", "episode_length", "info"])
+    return Step(obs=obs, next_obs=obs, reward=reward, terminal=done, done=done, **unused)
 
 
 def filled_replay(size: int, device: torch.device) -> Replay:
@@ -24,14 +31,29 @@ def filled_replay(size: int, device: torch.device) -> Replay:
     )
     random = np.random.default_rng(0)
     frames = torch.from_numpy(random.integers(256, size=(_ENVS, 1, 84, 84), dtype=np.uint8))
-    frames, unused = frames.to(device), dict[str, Any]()
-    unused |= {"episode_return": None, "episode_length": None, "info": None}
+    frames = frames.to(device)
     for count in range(rounds + 2):
         obs = frames.roll(count, 0).add_(count % 256).expand(-1, 4, -1, -1)
         done, reward = random.random(_ENVS) < 0.02, random.random(_ENVS, np.float32)
-        step = Step(obs=obs, next_obs=obs, reward=reward, terminal=done, done=done, **unused)
+        step = step_to(obs, reward, done)
         replay.add(obs, torch.from_numpy(random.integers(6, size=_ENVS)).to(device), step)
     return replay
+
+
+def repeated_samples(device: torch.device, compiled: bool) -> int:
+    """How many pairs of calls give the same batch, or the same noise, with the real generator."""
+    spec, envs = Spec(obs_shape=(1,), num_actions=2), 128
+    replay = Replay(spec, capacity=8 * envs, num_envs=envs, gamma=0.9, device=device)
+    obs, actions = torch.zeros(envs, 1, device=device), torch.zeros(envs, device=device).long()
+    for _ in range(4):
+        replay.add(obs, actions, step_to(obs, np.zeros(envs, np.float32), np.zeros(envs, bool)))
+
+    def sample() -> tuple[torch.Tensor, torch.Tensor]:
+        return replay.sample(64).indices, torch.randn(64, device=device)
+
+    call = CompiledUpdate(sample, device, []) if compiled else sample
+    samples = [[copied(part) for part in call()] for _ in range(CALLS + 2)]
+    return sum(any(map(torch.equal, *pair)) for pair in itertools.combinations(samples, 2))
 
 
 def replay_samples(replay: Replay, device: torch.device, compiled: bool) -> Results:

@@ -1,13 +1,15 @@
-"""What her and gail need in order to take an update, without any extra."""
+"""An env for each script, and demonstrations, made with the core packages alone."""
 
+import io
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from common.envs.demos import Demonstrations
-from common.spaces import Spec
+from common.extras.unity.protocol import unity_messages
 
 import gymnasium as gym
 import numpy as np
-import torch
+from google.protobuf.proto import serialize_length_prefixed
 
 
 class Swing(gym.ObservationWrapper[Any, Any, Any]):
@@ -26,8 +28,21 @@ class Swing(gym.ObservationWrapper[Any, Any, Any]):
         return -np.linalg.norm(achieved - desired, axis=-1)
 
 
-def blank_demonstrations(path: str, spec: Spec) -> Demonstrations:
-    obs = torch.zeros(1, *spec.obs_shape, dtype=torch.uint8 if spec.pixels else torch.float32)
-    first = torch.tensor(spec.action_low or spec.first_action).nan_to_num(0, 0, 0)
-    actions = first.reshape(1, *spec.action_shape)
-    return Demonstrations(obs, actions.long() if spec.discrete else actions)
+def env_for(script: ModuleType) -> Any:
+    """Pong if the script can play it, and else Pendulum."""
+    envs = {"bounded": "Pendulum-v1", "team": "Pendulum-v1", "goals": Swing}
+    return envs.get(script.Args.actions, "Pong")
+
+
+def write_demonstrations(folder: Path) -> Path:
+    """Two blank frames of Pong, as a Unity .demo file. A Minari data set would need an extra."""
+    messages, file = unity_messages(), io.BytesIO()
+    serialize_length_prefixed(messages.DemoHeader(version=1, steps=2), file)
+    file.seek(33)  # the header has a fixed length
+    serialize_length_prefixed(messages.Brain(moves={"branches": [6]}), file)
+    camera = {"shape": [4, 84, 84], "floats": {"values": [0.0] * (4 * 84 * 84)}}
+    for _ in range(2):
+        step = messages.DemoStep(agent={"sensors": [camera]}, action={"discrete": [0]})
+        serialize_length_prefixed(step, file)
+    (path := folder / "pong.demo").write_bytes(file.getvalue())
+    return path

@@ -4,6 +4,8 @@ import importlib.util
 import json
 import os
 import re
+import signal
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import Mock
@@ -14,6 +16,7 @@ from common.spaces import Spec
 from tools import bench
 from tools.benchmark import peers, replay, sides
 from tools.benchmark.cases import CASES, our_args
+from tools.benchmark.stopwatch import Stopwatch
 from tools.benchmark.workers import Turn
 from tools.scripts import import_script
 
@@ -32,6 +35,26 @@ def test_a_case_prints_its_speed_memory_and_where_the_time_goes():
     assert cells[:2] == ["ppo-cartpole", "plainrl float32"] and 0.05 < float(cells[5]) < 20
     env, acting, in_replay, update = (int(share.strip("%")) for share in cells[6].split(" / "))
     assert min(env, acting, update) > 0 and in_replay == 0 and env + acting + update <= 102
+
+
+def test_time_is_charged_to_the_innermost_named_function(request):
+    def inner():
+        time.sleep(0.2)
+
+    @torch.no_grad()
+    def outer():
+        time.sleep(0.05)
+        inner()
+
+    handler, stopwatch = signal.getsignal(signal.SIGALRM), Stopwatch()
+    request.addfinalizer(lambda: signal.signal(signal.SIGALRM, handler))
+    stopwatch.name("inner", inner), stopwatch.name("outer", outer)
+    began = time.perf_counter()
+    stopwatch.start()
+    outer()
+    time.sleep(0.05)
+    spent, whole = stopwatch.stop(), time.perf_counter() - began
+    assert spent["inner"] > 0.15 and spent["outer"] > 0 and sum(spent.values()) < whole
 
 
 def test_a_row_gives_the_median_and_its_ratio_to_the_faster_peer(capsys):

@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 from common.device import core_count, has_bfloat16, pick_device
 from common.errors import UserError
@@ -46,8 +45,11 @@ class Bench:
 
     def peer(self, library: str, case: Case) -> Worker:
         """A peer gets OpenMP's own default, and not the spin count that `common` has set."""
-        with patch.dict(os.environ, GOMP_SPINCOUNT="300000"):
+        ours, os.environ["GOMP_SPINCOUNT"] = os.environ["GOMP_SPINCOUNT"], "300000"
+        try:
             return self.start(peer, library, case, str(self.device))
+        finally:
+            os.environ["GOMP_SPINCOUNT"] = ours
 
     def turn(self, side: list[Worker], threads: int, seconds: float) -> Turn:
         for worker in side:

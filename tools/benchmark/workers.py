@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from common.envs import Envs
 from common.errors import RunError
@@ -17,6 +16,7 @@ from common.replay import Replay
 from common.run import Run
 from tools.benchmark import peers
 from tools.benchmark.cases import WARM_UP, Case
+from tools.benchmark.stopwatch import Stopwatch
 from tools.scripts import import_script
 
 import torch
@@ -39,7 +39,7 @@ class Turns:
     def __init__(self, pipe: Connection, warm_at: int = WARM_UP + 32) -> None:
         self.warm_at = warm_at
         self.pipe, self.length, self.began, self.first_step = pipe, 0.0, 0.0, 0
-        self.spent: Counter[str] = Counter()  # nanoseconds
+        self.stopwatch = Stopwatch()
         self.profiler: torch.profiler.profile | None = None
 
     def tick(self, step: int) -> None:
@@ -47,12 +47,13 @@ class Turns:
             return
         import resource
 
+        spent = self.stopwatch.stop()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self.began
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         gigabytes = peak / 1e9 * (1 if sys.platform == "darwin" else 1024)
-        shares = {part: spent / 1e9 / seconds for part, spent in self.spent.items()}
+        shares = {part: took / seconds for part, took in spent.items()}
         rate, threads = (step - self.first_step) / seconds, torch.get_num_threads()
         self.pipe.send(Turn(rate, gigabytes, shares, threads, self.costliest(seconds)))
         threads, self.length, profiled = self.pipe.recv()
@@ -61,7 +62,7 @@ class Turns:
         if profiled:
             self.profiler = torch.profiler.profile()
             self.profiler.start()
-        self.spent.clear()
+        self.stopwatch.start()
         self.began, self.first_step = time.perf_counter(), step
 
     def costliest(self, seconds: float) -> tuple[tuple[str, float], ...]:
@@ -77,23 +78,10 @@ class Turns:
         )
         return tuple((name, micro / 1e6 / seconds) for name, micro in spent.most_common(12))
 
-    def time(self, owner: Any, name: str, part: str, inside: str = "") -> None:
-        """Charge the calls of `owner.name` to `part`, and not to the part they are `inside`."""
-        function = getattr(owner, name)
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            began = time.perf_counter_ns()
-            result = function(*args, **kwargs)
-            self.spent[part] += (took := time.perf_counter_ns() - began)
-            self.spent[inside] -= took
-            return result
-
-        setattr(owner, name, timed)
-
 
 def ours(pipe: Connection, algo: str, args: dict[str, Any], cores: list[int], group: Any) -> None:
     """The script's own `train`, held to any `cores`. `group` is a meeting file, rank and count."""
-    script, running = import_script(algo), Run.running
+    script = import_script(algo)
     turns = Turns(pipe, WARM_UP + (400 if args.get("compile") else 32))  # after five updates
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)
@@ -101,34 +89,31 @@ def ours(pipe: Connection, algo: str, args: dict[str, Any], cores: list[int], gr
         meeting, rank, count = group
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         torch.distributed.init_process_group("gloo", meeting, world_size=count, rank=rank)
-    acting = "collect" if hasattr(script, "collect") else "explore"
-    turns.time(script, acting, "acting")
-    if args.get("compile"):
-        turns.time(CompiledUpdate, "__call__", "update")  # which has the replay's sampling in it
-    else:
-        turns.time(script, "update", "update")
-    for name in ("send", "recv"):
-        turns.time(Envs, name, "emulator", inside="acting" if acting == "collect" else "")
-    for name in ("add", "sample", "update_priorities"):
-        turns.time(Replay, name, "replay")
 
-    def ticking(run: Run[Any]) -> bool:
+    def tick(run: Run[Any]) -> None:
+        if not (watch := turns.stopwatch).parts:
+            watch.name("emulator", Envs.send, Envs.recv)
+            watch.name("acting", getattr(script, "collect", None) or script.explore)
+            watch.name("replay", Replay.add, Replay.sample, Replay.update_priorities)
+            # A compiled update has the replay's sampling in it.
+            watch.name("update", *run.updates, CompiledUpdate.__call__)
         turns.tick(run.step)
-        return running(run)
 
-    setattr(Run, "running", ticking)  # noqa: B010
-    script.train(script.Args(**args, total_timesteps=10**12, eval_every=0, checkpoint_minutes=1e6))
+    endless = {"total_timesteps": 10**12, "eval_every": 0, "checkpoint_minutes": 1e6}
+    script.train(script.Args(**args, **endless, on_step=tick))
 
 
 def whole(pipe: Connection, algo: str, args: dict[str, Any]) -> None:
     """A run to its end. Sends its result, with the seconds that each of `CHORES` took."""
-    turns, script = Turns(pipe), import_script(algo)
-    for name in ("record", "log"):
-        turns.time(Run, name, "logging")
-    with patch.object(Run, "finish", autospec=True, side_effect=Run.finish) as finish:
-        result = script.train(script.Args(**args))
-    spent = finish.call_args.args[0].meter.spent
-    pipe.send(result | {chore: spent[chore] + turns.spent[chore] / 1e9 for chore in CHORES})
+    script, stopwatch, runs = import_script(algo), Stopwatch(), set[Run[Any]]()
+    stopwatch.name("logging", Run.record, Run.log)
+    stopwatch.start()
+    try:
+        result = script.train(script.Args(**args, on_step=runs.add))
+    finally:
+        spent = stopwatch.stop()
+    paused = runs.pop().meter.spent
+    pipe.send(result | {chore: paused.get(chore, 0) + spent.get(chore, 0) for chore in CHORES})
 
 
 def peer(pipe: Connection, name: str, case: Case, device: str) -> None:

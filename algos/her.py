@@ -31,6 +31,7 @@ if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
 from common.checkpoints import load_agent
 from common.distributed import average_gradients, mean_over_processes
 from common.envs import Envs, Step
+from common.extras.goals import Goals
 from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole, preset_table
 from common.run import Run, main
 from common.spaces import Spec
@@ -103,19 +104,25 @@ class Batch(NamedTuple):
     terminal: Tensor  # [batch]
     next_obs: Tensor
     reward_range: Tensor  # [2] the lowest and the highest so far, with 0 between them
+    recurring_range: Tensor  # [2] the same, of rewards that don't end their episode
 
 
-def relabel(batch: Batch, later_obs: Tensor, envs: Envs, share: float) -> Batch:
+def relabel(batch: Batch, later_obs: Tensor, goals: Goals, slots: Tensor, share: float) -> Batch:
     """Give each step, with chance `share`, the goal that is achieved in its row of `later_obs`."""
-    achieved, desired = envs.backend.facts.goals  # their places in an observation
-    chosen = torch.rand(len(later_obs)) < share
-    goals = later_obs[:, achieved].where(chosen[:, None], batch.obs[:, desired])
+    new_goals = later_obs[:, goals.achieved]
+    # A step is rewarded for what it has achieved after its action. `slots` finds its info.
+    rewards, ends, known = goals.judge(batch.next_obs[:, goals.achieved], new_goals, slots)
+    chosen = (torch.rand(len(later_obs)) < share) & known
     obs, next_obs = batch.obs.clone(), batch.next_obs.clone()
-    obs[chosen, desired] = next_obs[chosen, desired] = goals[chosen]
-    # A step is paid for what it has achieved after its action.
-    rewards, ends = map(torch.from_numpy, envs.judge(next_obs[:, achieved].numpy(), goals.numpy()))
+    obs[chosen, goals.desired] = next_obs[chosen, goals.desired] = new_goals[chosen]
     rewards, terminal = rewards.where(chosen, batch.rewards), batch.terminal | (ends & chosen)
     return batch._replace(obs=obs, rewards=rewards, terminal=terminal, next_obs=next_obs)
+
+
+def value_range(batch: Batch, gamma: float) -> Tensor:
+    """The lowest and highest return times 1 - γ, [2]. A terminal reward counts only once."""
+    rewards = torch.cat([batch.recurring_range, batch.reward_range * max(1 - gamma, 1e-6)])
+    return torch.stack(rewards.aminmax()) / batch.reward_range.abs().max().clamp(min=1e-30)
 
 
 def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
@@ -124,7 +131,7 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[
         unit = batch.reward_range.abs().max().clamp(min=1e-30)
         next_values = target.value(batch.next_obs, target.policy(batch.next_obs))
         targets = batch.rewards / unit + args.gamma * next_values * ~batch.terminal
-        targets = targets.clamp(*batch.reward_range / unit / max(1 - args.gamma, 1e-6))
+        targets = targets.clamp(*value_range(batch, args.gamma) / max(1 - args.gamma, 1e-6))
     values = agent.value(batch.obs, batch.actions)  # [batch]
     return (targets - values).square().mean(), values.detach().mean()
 
@@ -132,7 +139,10 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[
 def actor_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
     """-Q(s, g, μ(s, g)), and a penalty that keeps actions off tanh's flat ends."""
     actions = agent.policy(batch.obs)
-    return args.action_penalty * actions.square().mean() - agent.value(batch.obs, actions).mean()
+    # A reward that comes once makes values 1 - γ times as large, so the penalty shrinks with them.
+    size = value_range(batch, args.gamma).abs().max()
+    weight = args.action_penalty * size.where(size > 0, 1)
+    return weight * actions.square().mean() - agent.value(batch.obs, actions).mean()
 
 
 def update(
@@ -173,6 +183,10 @@ def explore(agent: Agent, obs: Tensor, step: int, args: Args) -> Tensor:
     return noisy.where(torch.rand_like(noisy[:, :1]) >= share, torch.rand_like(noisy) * 2 - 1)
 
 
+def widen(bounds: Tensor, values: Tensor) -> None:
+    bounds[:] = torch.stack(torch.cat([bounds, values]).aminmax())
+
+
 class Episodes:
     """A replay that knows where each step's episode ends. It is on the host, as the env is."""
 
@@ -185,8 +199,10 @@ class Episodes:
         self.ends = torch.zeros(self.length, envs.num_envs, dtype=torch.long)  # by episode
         self.episodes = torch.zeros(envs.num_envs, dtype=torch.long)  # each env's count
         self.reward_range = torch.zeros(2)
+        self.goals = Goals(envs, self.length)  # keeps the infos, and checks the env's rewards
 
     def add(self, obs: Tensor, actions: Tensor, step: Step) -> None:
+        self.goals.add(self.adds % self.length, obs, step)
         rewards, terminal, done = map(torch.from_numpy, (step.reward, step.terminal, step.done))
         row = {"obs": obs, "actions": actions, "rewards": rewards, "terminal": terminal}
         self.store(self.adds % self.length, row | {"next_obs": step.next_obs, "id": self.episodes})
@@ -203,9 +219,11 @@ class Episodes:
         steps_left = self.ends[episodes % self.length, envs] + 1 - times
         later = times + torch.randint(2**62, (size,)) % steps_left
         later_obs = tables["next_obs"][later % self.length, envs]
-        batch = Batch._make([*steps, self.reward_range])
-        batch = relabel(batch, later_obs, self.envs, self.args.relabel_share)
-        self.reward_range[:] = torch.stack(torch.cat([self.reward_range, batch.rewards]).aminmax())
+        batch = Batch._make([*steps, self.reward_range, self.goals.recurring_range])
+        slots = torch.stack([times % self.length, envs])
+        batch = relabel(batch, later_obs, self.goals, slots, self.args.relabel_share)
+        widen(batch.reward_range, batch.rewards)
+        widen(batch.recurring_range, batch.rewards[~batch.terminal])
         return Batch._make(part.to(self.envs.device) for part in batch)
 
     def store(self, where: int | slice, values: dict[str, Tensor]) -> None:
@@ -235,7 +253,7 @@ def train(args: Args) -> dict[str, Any]:
         target.obs_moments = agent.obs_moments
         optimizers = make_optimizers(agent, args)
         replay = Episodes(envs, args)
-        obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
+        obs = run.start(agent=agent, target=target, replay=replay, goals=replay.goals, **optimizers)
         learn = run.compile_update(update)  # with --compile, all of it becomes one graph
 
         while run.running():

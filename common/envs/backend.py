@@ -23,7 +23,6 @@ class Facts(NamedTuple):
     frame_rate: float  # steps in a second of play
     action_names: list[str]
     notes: list[str]  # how the env is read, for the start of a run
-    goals: tuple[slice, ...] = ()  # where a goal env's vector has the achieved and the desired one
 
 
 class Outcome(NamedTuple):

@@ -10,7 +10,6 @@ import gymnasium as gym
 import numpy as np
 
 from ..errors import RunError, UserError
-from ..extras.goals import find_goals, judge_goals
 from ..extras.teams import Team
 from ..spaces import Encoder, Spec, describe_actions
 from .backend import Facts, Outcome, Recipe
@@ -53,7 +52,6 @@ class GymEnvs:
             frame_rate=first.metadata.get("render_fps") or 30,
             action_names=[f"action {spec.first_action + i}" for i in range(spec.num_actions)],
             notes=self._encode.notes + [f"Scores are the mean of {len(team)} agents'"] * bool(team),
-            goals=find_goals(first),
         )
 
     def _open(self, recipe: Recipe, count: int, render: bool) -> None:
@@ -134,9 +132,6 @@ class GymEnvs:
     def restart(self, bookmark: Any) -> np.ndarray:
         self._random_bits().state = bookmark
         return self._start(0, None)[None]
-
-    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, ...]:
-        return judge_goals(self.envs[0], achieved, desired)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(self.envs[0], *args)

@@ -142,12 +142,6 @@ class Envs:
         self.send(actions)
         return self.recv()
 
-    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What a goal env pays for each row's pair of goals, and whether it ends the episode."""
-        backend: Any = self.backend
-        self._take_turn("send", "send")
-        return backend.judge(achieved, desired)
-
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(env, *args)` on the first Gymnasium env, in whichever process holds it."""
         backend: Any = self.backend

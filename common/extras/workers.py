@@ -112,9 +112,6 @@ class Workers:
     def restart(self, bookmark: Any) -> np.ndarray:
         return self._ask_first("restart", bookmark)
 
-    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, ...]:
-        return self._ask_first("judge", achieved, desired)
-
     def call(self, function: Any, *args: Any) -> Any:
         return self._ask_first("call", function, *args)
 

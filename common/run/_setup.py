@@ -88,11 +88,6 @@ class Setup(Generic[ArgsT]):
         self._emulator_threads = 1  # when they have the cores to themselves, as in evaluation
         self.envs = self._probe()
         check_actions(args.algo, action_kind(self.envs.spec), actions)
-        if actions == "goals" and not self.envs.backend.facts.goals:
-            raise UserError(
-                f"{args.algo} needs a goal env, with compute_reward and a Dict observation that "
-                "has achieved_goal and desired_goal: for others use ddpg"
-            )
         if not self.saved:
             args = apply_preset(args, presets, self.envs.spec)
         self.args = args = build_args(type(args), flag_values(args), typed)

@@ -55,3 +55,50 @@ class Rivals(ParallelEnv):
         self.agents = []  # each gains twice what the other loses, so the mean would mislead both
         rewards = {"a": 2 * miss_b - miss_a, "b": 2 * miss_a - miss_b}
         return self.cues, rewards, {"a": True, "b": True}, {}, {}
+
+
+class Comeback(ParallelEnv):
+    """Twelve steps. Agent a is out for the third and fourth, and b for the sixth and seventh."""
+
+    possible_agents, metadata, out = ["a", "b"], {}, {"a": (2, 3), "b": (5, 6)}
+
+    def observation_space(self, agent):
+        return Box(0, 1, (1,))
+
+    action_space = observation_space
+
+    def reward(self, agent):
+        return 1.0
+
+    def info(self, agent):
+        return {}
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.steps = ["a", "b"], 0
+        return dict.fromkeys(self.agents, np.ones(1)), {}
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        self.steps += 1
+        staying = [x for x in self.possible_agents if self.steps not in self.out[x]]
+        named = sorted({*actions, *staying})
+        self.agents = staying if self.steps < 12 else []
+        return (
+            dict.fromkeys(named, np.ones(1)),
+            {x: self.reward(x) for x in actions},
+            {x: x not in staying for x in named},
+            dict.fromkeys(named, self.steps == 12),
+            {x: self.info(x) for x in named},
+        )
+
+
+class Unfair(Comeback):
+    """Agent a gains 2 a step for 12 steps. Agent b loses 8 a step, and leaves after 3."""
+
+    out = {"a": (), "b": range(3, 13)}
+
+    def reward(self, agent):
+        return 2.0 if agent == "a" else -8.0
+
+    def info(self, agent):
+        return {"is_success": agent == "a", "age": self.steps, "rewards": 7, "role": "player"}

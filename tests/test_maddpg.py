@@ -11,7 +11,7 @@ from tools import play
 
 import pytest
 import torch
-from helpers import close, make_agent, onnx_actions, scripts, train
+from helpers import close, make_agent, metric, onnx_actions, scripts, train
 from PIL import Image
 from torch import nn
 
@@ -121,3 +121,23 @@ def test_what_a_team_cannot_be_is_refused(flags, cause):
     with pytest.raises(UserError, match=cause):
         train(maddpg, **flags)
     assert not Path("run").exists()
+
+
+def test_an_agent_that_is_back_is_not_terminal_and_keeps_the_episode_going():
+    envs = Envs("team_envs:Comeback")
+    envs.reset(seed=0)
+    steps = [envs.step(torch.zeros(1, 2)) for _ in range(12)]
+    assert [step.done.item() for step in steps] == [False] * 11 + [True]
+    terminals = torch.tensor([step.info[0]["terminals"].tolist() for step in steps])
+    assert terminals.nonzero().tolist() == [[1, 0], [2, 0], [4, 1], [5, 1]]
+    assert steps[-1].episode_return == 10 and not steps[-1].terminal
+
+
+def test_each_agents_score_and_last_info_are_logged():
+    train(maddpg, env_id="team_envs:Unfair", log_info=["age"])
+    expected = {"episodic_return": 0, "episodic_return/a": 24, "episodic_return/b": -24}
+    expected |= {"is_success": 0.5, "is_success/a": 1, "is_success/b": 0}
+    expected |= {"age": 7.5, "age/a": 12, "age/b": 3}
+    for group in ("charts", "eval"):
+        for name, value in expected.items():
+            assert {x for _, x in metric(f"{group}/{name}")} == {value}, name

@@ -1,5 +1,7 @@
 """A PettingZoo parallel env as one Gymnasium env, whose vectors hold each agent's in turn."""
 
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -8,10 +10,23 @@ import numpy as np
 from ..errors import UserError
 
 
+def _numbers(info: Any) -> dict[str, float]:
+    """The entries of an agent's info that are one number each."""
+    numbers = {}
+    for key, value in info.items() if isinstance(info, Mapping) else ():
+        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+            value = value.item()
+        if isinstance(value, Real):
+            numbers[str(key)] = float(value)
+    return numbers
+
+
 class Team(gym.Env[np.ndarray, np.ndarray]):
     """Its reward is the agents' mean, and its info has each one's `rewards` and `terminals`.
 
-    An agent that is absent shows zeros and earns nothing. One that has left stays terminal.
+    An agent that is absent shows zeros and earns nothing. One that has left is terminal until it
+    is back. For the logs, the info also has each agent's score so far as "episodic_return/agent",
+    and each number in its latest info as "key/agent", with the agents' mean as "key".
     """
 
     def __init__(self, env: Any) -> None:
@@ -38,20 +53,27 @@ class Team(gym.Env[np.ndarray, np.ndarray]):
         super().reset(seed=seed)
         seed = int(self.np_random.integers(2**31)) if seed is None else seed
         self._left = np.zeros(len(self.names), bool)
+        self._scores = np.zeros(len(self.names))
+        self._latest: dict[Any, dict[str, float]] = {}  # the numbers in each agent's info
         return self._joined(self.env.reset(seed=seed)[0]), {}
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Any]:
         parts = gym.spaces.unflatten(gym.spaces.Tuple(self._moves.values()), action)
         actions = {x: a for x, a in zip(self.names, parts, strict=True) if x in self.env.agents}
-        obs, *outcomes, _ = self.env.step(actions)
+        obs, *outcomes, infos = self.env.step(actions)
         rewards, terminated, truncated = (
             np.array([np.asarray(each.get(name, 0)).item() for name in self.names], float)
             for each in outcomes
         )
-        terminals = self._left | (terminated > 0)
+        present = np.array([name in self.env.agents and name in obs for name in self.names])
+        terminals = (self._left & ~present) | (terminated > 0)
         self._left = terminals | (truncated > 0)
         over = not self.env.agents or bool(self._left.all())
-        info = {"rewards": rewards, "terminals": terminals}
+        self._scores += rewards
+        for name in self.names:
+            if (own := (infos or {}).get(name)) or name in actions:
+                self._latest[name] = _numbers(own)
+        info = self._figures() | {"rewards": rewards, "terminals": terminals}
         return self._joined(obs), rewards.mean(), over and all(terminals), over, info
 
     def render(self) -> Any:
@@ -59,6 +81,15 @@ class Team(gym.Env[np.ndarray, np.ndarray]):
 
     def close(self) -> None:
         self.env.close()
+
+    def _figures(self) -> dict[str, Any]:
+        figures: dict[str, Any] = {}
+        for key in dict.fromkeys(key for numbers in self._latest.values() for key in numbers):
+            values = {f"{key}/{name}": x[key] for name, x in self._latest.items() if key in x}
+            figures |= values | {key: sum(values.values()) / len(values)}
+        for name, score in zip(self.names, self._scores.tolist(), strict=True):
+            figures[f"episodic_return/{name}"] = score
+        return figures
 
     def _joined(self, obs: dict[Any, Any]) -> np.ndarray:
         parts: list[Any] = []

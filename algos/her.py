@@ -1,7 +1,7 @@
 """HER: learn from a failure, by pretending that what was achieved had been the goal.
 
-Where only success pays, ddpg.py may never see a reward. Here most replayed steps are given a goal
-that their episode went on to achieve, and the env says what it would have paid for that.
+Where only success is rewarded, ddpg.py may never see a reward. Here most replayed steps get a goal
+that their episode went on to achieve, and the env says what the reward would have been.
 
 Paper: Andrychowicz et al. 2017, "Hindsight experience replay".
 

@@ -105,6 +105,7 @@ class Batch(NamedTuple):
     next_obs: Tensor
     reward_range: Tensor  # [2] the lowest and the highest so far, with 0 between them
     recurring_range: Tensor  # [2] the same, of rewards that don't end their episode
+    bonus: Tensor  # [] the most that reaching the goal adds to a reward
 
 
 def relabel(batch: Batch, later_obs: Tensor, goals: Goals, slots: Tensor, share: float) -> Batch:
@@ -120,9 +121,9 @@ def relabel(batch: Batch, later_obs: Tensor, goals: Goals, slots: Tensor, share:
 
 
 def value_range(batch: Batch, gamma: float) -> Tensor:
-    """The lowest and highest return times 1 - γ, [2]. A terminal reward counts only once."""
-    rewards = torch.cat([batch.recurring_range, batch.reward_range * max(1 - gamma, 1e-6)])
-    return torch.stack(rewards.aminmax()) / batch.reward_range.abs().max().clamp(min=1e-30)
+    """[2] Bounds on (1 - γ) Q, in units of the largest reward. A terminal reward comes once."""
+    bounds = min_max(batch.recurring_range, batch.reward_range * max(1 - gamma, 1e-6))
+    return bounds / batch.reward_range.abs().max().clamp(min=1e-30)
 
 
 def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
@@ -139,9 +140,10 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[
 def actor_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
     """-Q(s, g, μ(s, g)), and a penalty that keeps actions off tanh's flat ends."""
     actions = agent.policy(batch.obs)
-    # A reward that comes once makes values 1 - γ times as large, so the penalty shrinks with them.
-    size = value_range(batch, args.gamma).abs().max()
-    weight = args.action_penalty * size.where(size > 0, 1)
+    # The penalty shrinks with the goal's worth, if that comes only once or other rewards dwarf it.
+    share = (batch.bonus / batch.reward_range.abs().max()).clamp(max=1)
+    worth = share * value_range(batch, args.gamma).abs().max()
+    weight = args.action_penalty * worth.where(worth > 0, 1)
     return weight * actions.square().mean() - agent.value(batch.obs, actions).mean()
 
 
@@ -183,10 +185,6 @@ def explore(agent: Agent, obs: Tensor, step: int, args: Args) -> Tensor:
     return noisy.where(torch.rand_like(noisy[:, :1]) >= share, torch.rand_like(noisy) * 2 - 1)
 
 
-def widen(bounds: Tensor, values: Tensor) -> None:
-    bounds[:] = torch.stack(torch.cat([bounds, values]).aminmax())
-
-
 class Episodes:
     """A replay that knows where each step's episode ends. It is on the host, as the env is."""
 
@@ -219,11 +217,13 @@ class Episodes:
         steps_left = self.ends[episodes % self.length, envs] + 1 - times
         later = times + torch.randint(2**62, (size,)) % steps_left
         later_obs = tables["next_obs"][later % self.length, envs]
-        batch = Batch._make([*steps, self.reward_range, self.goals.recurring_range])
+        batch = Batch._make(
+            [*steps, self.reward_range, self.goals.recurring_range, self.goals.bonus]
+        )
         slots = torch.stack([times % self.length, envs])
         batch = relabel(batch, later_obs, self.goals, slots, self.args.relabel_share)
-        widen(batch.reward_range, batch.rewards)
-        widen(batch.recurring_range, batch.rewards[~batch.terminal])
+        batch.reward_range[:] = min_max(batch.reward_range, batch.rewards)
+        batch.recurring_range[:] = min_max(batch.recurring_range, batch.rewards[~batch.terminal])
         return Batch._make(part.to(self.envs.device) for part in batch)
 
     def store(self, where: int | slice, values: dict[str, Tensor]) -> None:
@@ -274,6 +274,10 @@ def train(args: Args) -> dict[str, Any]:
 
 
 # ---- The parts ----
+
+
+def min_max(*values: Tensor) -> Tensor:
+    return torch.stack(torch.cat(values).aminmax())
 
 
 class Network(nn.Module):

@@ -118,22 +118,29 @@ def test_targets_stay_within_the_possible_returns(
     obs, parts = torch.zeros(1, 6), ([reward * 1.0], [terminal])
     rewards, ends = map(torch.tensor, parts)
     bounds = torch.tensor([low, high * 1.0])
-    batch = script.Batch(obs, torch.zeros(1, 2), rewards, ends, obs, bounds, bounds)
+    batch = script.Batch(obs, torch.zeros(1, 2), rewards, ends, obs, bounds, bounds, torch.ones(()))
     close(20 - script.critic_loss(agent, target, batch, args)[0].sqrt(), expected, "the clip", 1e-4)
 
 
 @scripts("her")
 @pytest.mark.parametrize(
-    "rewards, recurring, highest, penalty",
-    [((-1, 0), (-1, 0), 0, 1), ((0, 5), (0, 5), 10, 1), ((0, 5), (0, 0), 1, 0.1)],
+    "rewards, recurring, bonus, highest, penalty",
+    [
+        ((-1, 0), (-1, 0), 1, 0, 1),
+        ((0, 5), (0, 5), 5, 10, 1),
+        ((0, 5), (0, 0), 5, 1, 0.1),  # a reward that comes once
+        ((-5, 0), (-5, 0), 1, 0, 0.2),  # a cost of 4 beside the goal's 1
+        ((0, 0), (0, 0), 0, 0, 1),
+    ],
 )
-def test_a_terminal_reward_counts_once_in_the_clip_and_the_penalty(
-    script, rewards, recurring, highest, penalty
+def test_the_clip_and_the_penalty_follow_what_the_goal_is_worth(
+    script, rewards, recurring, bonus, highest, penalty
 ):
     agent, args = make_agent(script, BOX_VECTORS, gamma=0.9, action_penalty=1.0)
     agent.policy, agent.value = lambda obs: torch.ones(1, 2), lambda *_: torch.full((1,), 20.0)
     obs, ranges = torch.zeros(1, 6), torch.tensor([rewards, recurring]).float()
-    batch = script.Batch(obs, obs[:, :2], torch.zeros(1), torch.tensor([False]), obs, *ranges)
+    transition = obs, obs[:, :2], torch.zeros(1), torch.tensor([False]), obs
+    batch = script.Batch(*transition, *ranges, torch.tensor(bonus * 1.0))
     close(20 - script.critic_loss(agent, agent, batch, args)[0].sqrt(), highest, "the clip", 1e-4)
     close(20 + script.actor_loss(agent, batch, args), penalty, "the penalty's weight", 1e-4)
 
@@ -223,6 +230,7 @@ def test_what_real_steps_have_shown_survives_a_resume_and_corrects_the_range():
 def test_a_replayed_step_is_rewarded_with_its_own_info(name):
     batch = filled(her, 70, f"goal_envs:{name}", buffer_size=100).sample()  # which has wrapped
     close(batch.rewards, turbo_rewards(batch), "the info is empty, or another step's")
+    assert batch.bonus == 1
     assert is_near(batch).float().mean() > 0.1, "nothing was relabelled"
 
 

@@ -56,6 +56,7 @@ class Goals:
         self.envs, self._infos = envs, _Infos(length, envs.num_envs)
         # The learner widens this to its non-terminal rewards. It restarts if goals prove terminal.
         self.recurring_range = torch.zeros(2)
+        self.bonus = torch.zeros(())  # the most that reaching the goal would add to a real reward
         self._seen: set[str] = set()  # what real steps have shown of how episodes end
         self._batches, self._trusts_batches = 0, True
         random, spec = np.random.default_rng(0), envs.spec
@@ -103,12 +104,13 @@ class Goals:
             "seen": sorted(self._seen),
             "trusts_batches": self._trusts_batches,
             "recurring_range": self.recurring_range,
+            "bonus": self.bonus,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._infos.load_state_dict(state)
         self._seen, self._trusts_batches = set(state["seen"]), state["trusts_batches"]
-        self.recurring_range = state["recurring_range"]
+        self.recurring_range, self.bonus = state["recurring_range"], state["bonus"]
 
     def _ask(
         self, achieved: np.ndarray, desired: np.ndarray, infos: list[Info], *, batch: bool = False
@@ -150,6 +152,7 @@ class Goals:
         if fault := answer.fault or best.fault:
             where = "a real step" if answer.fault else "a goal that is reached"
             raise UserError(f"the env's {fault} for {where}: {_ADVICE}")
+        self.bonus.clamp_(min=float((best.rewards - answer.rewards).max()))
         self._note_ends(step, answer, best)
 
     def _could_give(

@@ -16,7 +16,7 @@ CHECKOUT_ONLY = ("tools/sync.py",)
 
 
 def for_the_wheel(source: str) -> str:
-    source = re.sub(r"^sys\.path\.insert\(.*\n(if not .*\n(    .*\n)+)?\n?", "", source, flags=re.M)
+    source = re.sub(r"^sys\.path\.(insert|append)\(.*\n\n?", "", source, flags=re.M)
     return re.sub(rf"^( *from )({'|'.join(FOLDERS)})\b", r"\1plainrl.\2", source, flags=re.M)
 
 

@@ -135,8 +135,8 @@ def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: 
 def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
-    for old, new in zip(target.buffers(), agent.buffers(), strict=True):
-        old.copy_(new)
+    for stale, fresh in zip(target.buffers(), agent.buffers(), strict=True):
+        stale.copy_(fresh)
 
 
 def sigma_at(steps_done: int, args: Args) -> float:
@@ -227,11 +227,11 @@ def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
     if args.network == "mlp":
         return layers.extend(normed_layer(size, args.hidden_size)), args.hidden_size
     first, rest = (32, 64) if nature else (16, 32)
-    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]
     if min(scaler.shape[1:]) < 36:  # too small for those strides
         plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
-    for filters, *window in plan:
-        layers.extend([nn.Conv2d(size, filters, *window), nn.ReLU(inplace=True)])
+    for filters, kernel, stride, padding in plan:
+        layers.extend([nn.Conv2d(size, filters, kernel, stride, padding), nn.ReLU(inplace=True)])
         size = filters
     size = layers.append(nn.Flatten())(torch.zeros(1, *scaler.shape)).numel()
     if not nature:

@@ -124,8 +124,8 @@ def update(
 def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
-    for old, new in zip(target.buffers(), agent.buffers(), strict=True):
-        old.copy_(new)
+    for stale, fresh in zip(target.buffers(), agent.buffers(), strict=True):
+        stale.copy_(fresh)
 
 
 def epsilon_at(steps_done: int, args: Args) -> float:
@@ -200,14 +200,14 @@ def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
     if args.network == "mlp":
         return layers.extend(normed_layer(size, args.hidden_size)), args.hidden_size
     first, rest = (32, 64) if nature else (16, 32)
-    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]
     if min(scaler.shape[1:]) < 36:  # too small for those strides
         plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
     elif scaler.halves:  # --network tiny
         plan = [(32, 6, 3, 0), (32, 3, 2, 0)]
     conv = MotionConv if scaler.spec.stack > 1 and not nature else nn.Conv2d
-    for filters, *window in plan:
-        layers.extend([conv(size, filters, *window), nn.ReLU(inplace=True)])
+    for filters, kernel, stride, padding in plan:
+        layers.extend([conv(size, filters, kernel, stride, padding), nn.ReLU(inplace=True)])
         size, conv = filters, nn.Conv2d
     size = layers.append(nn.Flatten())(torch.zeros(1, *scaler.shape)).numel()
     if not nature:

@@ -1,19 +1,15 @@
 """HER: learn from a failure, by pretending that what was achieved had been the goal.
 
-Where only success is rewarded, ddpg.py may never see a reward. Here most replayed steps get a goal
+Where only success is rewarded, ddpg.py may never see a reward. Here most transitions get a goal
 that their episode went on to achieve, and the env says what the reward would have been.
 
 Paper: Andrychowicz et al. 2017, "Hindsight experience replay".
 
     python algos/her.py --env-id FetchReach-v4 --total-timesteps 20000
 
-The defaults are tuned to learn in minutes: smaller networks, more envs, faster targets and falling
-rates. --preset paper has the settings of the authors' code. Every preset has LayerNorm, and divides
-rewards by the largest one seen, so that their scale doesn't matter.
-
-Below: the flags, the algorithm (from Agent to train), its parts, and the presets.
-Differs from ddpg.py in: Args, Agent.policy, Agent.value, critic_loss, actor_loss, update, explore,
-train, Network, make_optimizers.
+Rewards are divided by the largest one seen, so that their scale doesn't matter.
+Differs from ddpg.py in: Args, Agent.policy, Agent.value, Batch, critic_loss, actor_loss, update,
+explore, train, Network, make_optimizers.
 """
 
 import copy
@@ -23,18 +19,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-if not any(Path(folder, "common/replay.py").exists() for folder in sys.path):
-    print("Put plainrl's common/ beside this copy, or make one with tools/fork.py", file=sys.stderr)
-    sys.exit(2)
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
 from common.checkpoints import load_agent
-from common.distributed import average_gradients, mean_over_processes
+from common.distributed import average_gradients
 from common.envs import Envs, Step
 from common.extras.goals import Goals
-from common.flags import PRESET, Count, NonNegative, Positive, RunArgs, Share, Whole, preset_table
+from common.flags import PRESET, RunArgs, preset_table
+from common.flags import BatchSize, Count, Interval, NonNegative, Positive, Share, Whole
 from common.run import Run, main
-from common.spaces import Spec
+from common.spaces import Scaler, Spec
 
 import numpy as np
 import torch
@@ -45,35 +39,28 @@ Optimizers = dict[str, optim.Optimizer]
 
 @dataclass(kw_only=True)
 class Args(RunArgs):
-    algo = "her"
-    relabel_share: Share = 0.8  # the chance that a replayed step gets a new goal; 0 is plain DDPG
+    algo, actions, env_extras = "her", "bounded", ("goals",)
+    relabel_share: Share = 0.8  # the chance that a transition gets a new goal; 0 is plain DDPG
     action_penalty: NonNegative = PRESET  # the weight of the actor's mean squared action
     gamma: Share = PRESET  # γ, the discount
     tau: Share = PRESET  # how far the target networks move each time
-    # Exploration
     random_share: Share = 0.3  # the chance of a wholly random action
-    exploration_noise: NonNegative = 0.2  # σ otherwise, in halves of each action's range
-    # Replay
-    buffer_size: Count = PRESET  # steps that each process's replay holds
-    batch_size: Count = PRESET  # steps in each process's share of an update
+    exploration_noise: NonNegative = 0.2  # σ otherwise, as if each action ran from -1 to 1
+    buffer_size: Count = PRESET  # transitions that each process's replay holds
+    batch_size: BatchSize = PRESET  # transitions that each process samples for an update
     learning_starts: Whole = PRESET  # steps of random play before the first update
-    train_frequency: Positive = PRESET  # steps between updates; 0.5 is two updates a step
-    # Optimiser
+    train_frequency: Interval = PRESET  # steps between updates; 0.5 is two updates a step
     learning_rate: NonNegative = PRESET  # the critic's, at the start
     actor_learning_rate: NonNegative = PRESET  # the actor's, at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
-    max_grad_norm: Positive | None = None  # clip each network's gradient to this length
-    # Env
+    max_grad_norm: Positive | None = None  # clip each network's gradient to this norm
     env_id: str = "FetchReach-v4"  # an env with Gymnasium-Robotics' goal interface
 
 
 class Agent(nn.Module):
-    """Inside, every action runs from -1 to 1. Only `to_env` knows the env's bounds."""
-
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.num_actions, self.action_shape = spec.num_actions, spec.action_shape
-        self.obs_moments = Moments(spec.obs_shape)
+        self.spec, self.scaler = spec, Scaler(spec)
         self.actor = Network(spec, 0, spec.num_actions, args)
         self.critic = Network(spec, spec.num_actions, 1, args)
         self.low = nn.Buffer(torch.tensor(spec.action_low))
@@ -81,20 +68,19 @@ class Agent(nn.Module):
 
     def policy(self, obs: Tensor) -> Tensor:
         """μ(s, g), [batch, actions]. An observation includes its goal."""
-        return self.actor(self.obs_moments.standardise(obs)).tanh()
+        return self.actor(self.scaler(obs)).tanh()
 
     def value(self, obs: Tensor, actions: Tensor) -> Tensor:
         """Q(s, g, a), [batch]."""
-        return self.critic(self.obs_moments.standardise(obs), actions).squeeze(1)
+        return self.critic(self.scaler(obs), actions).squeeze(1)
 
     def to_env(self, actions: Tensor) -> Tensor:
-        return self.low.lerp(self.high, (actions + 1) / 2).reshape(-1, *self.action_shape)
+        """From -1 to 1, as every action is in this file, to the env's bounds."""
+        return self.low.lerp(self.high, (actions + 1) / 2).reshape(-1, *self.spec.action_shape)
 
     def act(self, obs: Tensor) -> Tensor:
         """The policy's actions, within the env's bounds."""
         return self.to_env(self.policy(obs))
-
-    forward = act  # what torch.export traces
 
 
 class Batch(NamedTuple):
@@ -161,10 +147,10 @@ def update(
 
 
 def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: Args) -> None:
-    """One gradient step for `network` alone."""
-    weights = optimizer.param_groups[0]["params"]
+    """One gradient step for the optimiser's weights alone."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     loss.backward(inputs=weights)
-    average_gradients(network)
+    average_gradients(network)  # over torchrun's processes, if there are several
     if args.max_grad_norm:
         nn.utils.clip_grad_norm_(weights, args.max_grad_norm)
     optimizer.step()
@@ -175,13 +161,15 @@ def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: 
 def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
+    for stale, fresh in zip(target.buffers(), agent.buffers(), strict=True):
+        stale.copy_(fresh)
 
 
 @torch.no_grad()
-def explore(agent: Agent, obs: Tensor, step: int, args: Args) -> Tensor:
+def explore(agent: Agent, obs: Tensor, steps_done: int, args: Args) -> Tensor:
     actions = agent.policy(obs)
     noisy = (actions + args.exploration_noise * torch.randn_like(actions)).clamp(-1, 1)
-    share = 1.0 if step < args.learning_starts else args.random_share
+    share = 1.0 if steps_done < args.learning_starts else args.random_share
     return noisy.where(torch.rand_like(noisy[:, :1]) >= share, torch.rand_like(noisy) * 2 - 1)
 
 
@@ -246,18 +234,18 @@ class Episodes:
 
 
 def train(args: Args) -> dict[str, Any]:
-    with Run(args, PRESETS, actions="goals") as run:
+    with Run(args, PRESETS, actions=args.actions) as run:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
-        target.obs_moments = agent.obs_moments
+        target.scaler = agent.scaler
         optimizers = make_optimizers(agent, args)
         replay = Episodes(envs, args)
         obs = run.start(agent=agent, target=target, replay=replay, goals=replay.goals, **optimizers)
-        learn = run.compile_update(update)  # with --compile, all of it becomes one graph
+        learn = run.compile_update(update)  # which is `update` itself, without --compile
 
         while run.running():
-            anneal(optimizers, run.progress, args)
+            anneal(run.progress, args, *optimizers.values())
             updates = run.due(args.train_frequency) if run.step >= args.learning_starts else 0
             actions = explore(agent, obs, run.step, args)
             step = envs.step(agent.to_env(actions))
@@ -265,11 +253,10 @@ def train(args: Args) -> dict[str, Any]:
             for _ in range(updates):
                 batch = replay.sample()
                 # Scaled by the env's goals alone, a relabelled one could stand out as false.
-                agent.obs_moments.update(batch.obs)
+                agent.scaler.update(batch.obs)
                 run.log(learn(agent, target, optimizers, batch, args))
             run.record(step)
             obs = step.obs
-
         return run.finish()
 
 
@@ -287,7 +274,7 @@ class Network(nn.Module):
         super().__init__()
         self.hidden, width = nn.Sequential(), args.hidden_size
         for size in (spec.obs_shape[0] + actions_in, width, width):
-            self.hidden.extend([nn.Linear(size, width), nn.LayerNorm(width), nn.ReLU()])
+            self.hidden.extend(normed_layer(size, width))
         self.output = nn.Linear(width, outputs)
         for weight in self.output.parameters():
             nn.init.uniform_(weight, -3e-3, 3e-3)  # so that tanh starts far from its flat ends
@@ -296,46 +283,23 @@ class Network(nn.Module):
         return self.output(self.hidden(torch.cat(inputs, dim=1)))
 
 
-class Moments(nn.Module):
-    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(1, *shape))
-        self.variance = nn.Buffer(torch.ones(1, *shape))
-        self.epsilon = nn.Buffer(torch.full((1, *shape), 1e-8))
-        self.batches = nn.Buffer(torch.tensor(0))
-
-    def update(self, batch: Tensor) -> None:
-        mean = mean_over_processes(batch.mean(0))
-        variance = mean_over_processes((batch - mean).square().mean(0))
-        self.batches.add_(1)
-        share = 1 / self.batches
-        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-        # ε shrinks with a feature in very small units, unless only its rounding varies.
-        varies = self.variance > 1e-10 * self.mean.square()
-        self.epsilon.copy_(self.variance.clamp(max=1e-8).where(varies, 1e-8))
-
-    def standardise(self, values: Tensor, *, centre: bool = True) -> Tensor:
-        values = values - self.mean if centre else values
-        return (values * (self.variance + self.epsilon).rsqrt()).clamp(-10, 10)
+def normed_layer(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    fused = agent.low.device.type in ("cpu", "cuda", "mps")  # one kernel for all the weights
     actor, critic = agent.actor.parameters(), agent.critic.parameters()
     return {
-        "actor_optimizer": optim.Adam(actor, args.actor_learning_rate, fused=fused),
-        "optimizer": optim.Adam(critic, args.learning_rate, fused=fused),
+        "actor_optimizer": optim.Adam(actor, args.actor_learning_rate, fused=True),
+        "optimizer": optim.Adam(critic, args.learning_rate, fused=True),
     }
 
 
-def anneal(optimizers: Optimizers, progress: float, args: Args) -> None:
+def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
     cosine = (1 + math.cos(math.pi * progress)) / 2
     scale = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[args.lr_schedule]
-    for optimizer in optimizers.values():
-        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * scale
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * scale
 
 
 PRESETS = preset_table(

@@ -168,8 +168,8 @@ def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: 
 def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
     for old, new in zip(target.parameters(), agent.parameters(), strict=True):
         old.lerp_(new, tau)
-    for old, new in zip(target.buffers(), agent.buffers(), strict=True):
-        old.copy_(new)
+    for stale, fresh in zip(target.buffers(), agent.buffers(), strict=True):
+        stale.copy_(fresh)
 
 
 def sigma_at(steps_done: int, args: Args) -> float:

@@ -259,14 +259,15 @@ def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
 def make_layers(shape: tuple[int, ...], args: Args) -> nn.Sequential:
     layers, size, hidden = nn.Sequential(), shape[0], args.hidden_size
     if len(shape) == 1:
-        first, second = orthogonal(nn.Linear(size, hidden)), orthogonal(nn.Linear(hidden, hidden))
-        return layers.extend([first, nn.Tanh(), second, nn.Tanh()])
+        lower, upper = orthogonal(nn.Linear(size, hidden)), orthogonal(nn.Linear(hidden, hidden))
+        return layers.extend([lower, nn.Tanh(), upper, nn.Tanh()])
     first, rest = (32, 64) if args.network == "nature" else (16, 32)
-    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]
     if min(shape[1:]) < 36:  # too small for those strides
         plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
-    for filters, *window in plan:
-        layers.extend([orthogonal(nn.Conv2d(size, filters, *window)), nn.ReLU(inplace=True)])
+    for filters, kernel, stride, padding in plan:
+        conv = orthogonal(nn.Conv2d(size, filters, kernel, stride, padding))
+        layers.extend([conv, nn.ReLU(inplace=True)])
         size = filters
     size = layers.append(nn.Flatten())(torch.zeros(1, *shape)).numel()
     norm = nn.LayerNorm(hidden) if args.network == "small" else nn.Identity()

@@ -10,7 +10,8 @@ Paper: Gallici et al. 2025, "Simplifying deep temporal difference learning".
     python algos/pqn.py --env-id Pong
 
 --preset paper has the published settings, and --preset large is the one for a GPU.
-Differs from vqn.py in: Batch, compute_targets, compute_loss, update, train, make_torso.
+Differs from vqn.py in: Args.gamma, Batch, compute_targets, compute_loss, update, train,
+make_torso, check_flags.
 """
 
 import math
@@ -171,11 +172,12 @@ def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
         layers.extend(normed_layer(size, hidden))
         return layers.extend(normed_layer(hidden, hidden)), hidden
     first, rest = (32, 64) if args.network == "nature" else (16, 32)
-    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]
     if min(scaler.shape[1:]) < 36:  # too small for those strides
         plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
-    for filters, *window in plan:
-        layers.extend([nn.Conv2d(size, filters, *window), nn.GroupNorm(1, filters), nn.ReLU()])
+    for filters, kernel, stride, padding in plan:
+        conv = nn.Conv2d(size, filters, kernel, stride, padding)
+        layers.extend([conv, nn.GroupNorm(1, filters), nn.ReLU()])
         size = filters
     size = layers.append(nn.Flatten())(torch.zeros(1, *scaler.shape)).numel()
     return layers.extend(normed_layer(size, hidden)), hidden

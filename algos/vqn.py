@@ -127,11 +127,11 @@ def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
         layers.extend([nn.Linear(size, hidden), nn.ReLU()])
         return layers.extend([nn.Linear(hidden, hidden), nn.ReLU()]), hidden
     first, rest = (32, 64) if args.network == "nature" else (16, 32)
-    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]  # filters, kernel, stride, padding
+    plan = [(first, 8, 4, 0), (rest, 4, 2, 0), (rest, 3, 1, 0)]
     if min(scaler.shape[1:]) < 36:  # too small for those strides
         plan = [(first, 3, 1, 1), (rest, 3, 2, 1), (rest, 3, 1, 1)]
-    for filters, *window in plan:
-        layers.extend([nn.Conv2d(size, filters, *window), nn.ReLU()])
+    for filters, kernel, stride, padding in plan:
+        layers.extend([nn.Conv2d(size, filters, kernel, stride, padding), nn.ReLU()])
         size = filters
     size = layers.append(nn.Flatten())(torch.zeros(1, *scaler.shape)).numel()
     return layers.extend([nn.Linear(size, hidden), nn.ReLU()]), hidden

@@ -152,8 +152,8 @@ class MixedPrecision(nn.Sequential):
 
     def __init__(self, precision: str, *layers: nn.Module) -> None:
         super().__init__(*layers)
-        self.bfloat16 = precision == "bfloat16"
+        self.precision = precision
 
     def forward(self, inputs: Tensor) -> Tensor:
-        with autocast(inputs, enabled=self.bfloat16 and self.training):
+        with autocast(inputs, enabled=self.precision == "bfloat16" and self.training):
             return super().forward(inputs).float()

@@ -16,7 +16,10 @@ from .spaces import RewardScaler, Scaler
 _LATER_FLAGS: dict[str, Any] = {
     **dict.fromkeys(["stop_at_train_return", "init_from", "eval_max_steps"]),
     **dict.fromkeys(["time_feature", "action_mask", "capture_video"], False),
-    **{"wrappers": [], "log_info": [], "env_workers": 0, "channel_order": "auto"},
+    "wrappers": [],
+    "log_info": [],
+    "env_workers": 0,
+    "channel_order": "auto",
 }
 _STATISTIC = r"(.*moments|.*torso)\.(mean|variance|epsilon|batches|zoom|offset|watched)"
 
@@ -67,7 +70,7 @@ def _state(state: dict[str, Any], part: Any) -> dict[str, Any]:
 def _buffers(old: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
     """A scaler's buffers, with which it computes what the old statistics did."""
     mean = old["mean"] if "mean" in old else -64 * old["offset"]
-    new = {
+    new: dict[str, Any] = {
         "mean": mean,
         "batches": old.get("batches", old.get("watched")),
         "level": torch.tensor(4),

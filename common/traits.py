@@ -34,22 +34,21 @@ TRACKING = "sends data elsewhere, so is not taken on a received file's word"
 PATH = "is saved as an absolute path, for a resume from another folder"
 OBSERVATIONS = "counts observations that are in memory at once"
 PER_ENV = "counts within each env"
+_hints: Any = functools.cache(functools.partial(get_type_hints, include_extras=True))
 
 
 def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@functools.cache
 def kinds_of(cls: type) -> dict[str, Any]:
     """The type of each field of a dataclass."""
-    hints = get_type_hints(cls, include_extras=True)
-    return {entry.name: hints[entry.name] for entry in dataclasses.fields(cls)}
+    return {entry.name: _hints(cls)[entry.name] for entry in dataclasses.fields(cls)}
 
 
 def traits_of(cls: type, name: str) -> list[Any]:
     """A flag that a script declares again keeps the traits that it inherits."""
-    kinds = [kinds_of(base).get(name) for base in cls.__mro__ if dataclasses.is_dataclass(base)]
+    kinds = [_hints(base).get(name) for base in cls.__mro__]
     return [trait for kind in kinds for trait in getattr(kind, "__metadata__", ())]
 
 

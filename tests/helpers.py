@@ -8,7 +8,6 @@ from pathlib import Path
 from common.envs.demos import Demonstrations
 from common.flags import apply_preset
 from common.replay import Batch
-from common.run import scripts_by_actions
 from common.spaces import Spec
 from tools.scripts import ALGOS, import_ours, import_script
 
@@ -60,7 +59,7 @@ def make_agent(script, spec=VECTORS, **flags):
     args = make_args(script, spec, **flags)
     agent = script.Agent(spec, args)
     for name, weight in agent.named_parameters():
-        if name.endswith("output.weight") and not weight.any():
+        if name.endswith("stream.1.weight") and not weight.any():
             torch.nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
     return agent, args
 
@@ -96,14 +95,14 @@ def quick_rates(script, rate):
 
 
 def needs_box(script):
-    return scripts_by_actions().get(script.Args.algo) in ("bounded", "goals", "team")
+    return script.Args.actions == "bounded"
 
 
 def is_her(script):
     return script.Args.algo == "her"
 
 
-def blank_demonstrations(path, spec):
+def blank_demonstrations(spec):
     obs = torch.zeros(1, *spec.obs_shape, dtype=torch.uint8 if spec.pixels else torch.float32)
     first = torch.tensor(spec.action_low or spec.first_action).nan_to_num(0, 0, 0)
     actions = first.reshape(1, *spec.action_shape)
@@ -113,9 +112,11 @@ def blank_demonstrations(path, spec):
 def allow_blank_demos(script):
     """Let `--demos blank` stand for demonstrations that fit any env."""
     if (read := getattr(script, "read_demonstrations", None)) and read.__name__ != "<lambda>":
-        script.read_demonstrations = lambda path, spec: (
-            blank_demonstrations if path == "blank" else read
-        )(path, spec)
+        script.read_demonstrations = lambda path, spec, **options: (
+            blank_demonstrations(spec)
+            if Path(path).name == "blank"
+            else read(path, spec, **options)
+        )
     return script
 
 

@@ -14,19 +14,28 @@ import copy
 import dataclasses
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from common.distributed import process_count
 from common.envs import Step, env_seeds
 from common.errors import RunError, UserError, plain_errors
-from common.flags import Count, RunArgs, build_args, flag_values
+from common.flags import (
+    OneCommand,
+    Range,
+    Resumable,
+    RolloutSteps,
+    RunArgs,
+    flag_values,
+    saved_flags,
+)
 from common.randomness import ACTING, TRAINING, own_randomness
-from common.run import Run, open_envs
+from common.run import Run
+from common.run.setup import open_envs
 from common.spaces import Reading, Spec
 from tools.cluster.connection import Cluster, why
 from tools.cluster.driver import Driver
@@ -40,15 +49,15 @@ FIRST_EPSILON = 0.4  # Ape-X's, in place of each preset's --end-e
 MOST_DEATHS = 3  # of one actor in one round
 BORROWED = ("Agent", "explore", "epsilon_at", "update", "move_target", "make_optimizers", "anneal")
 OUTCOME = ("reward", "terminal", "done", "episode_return", "episode_length")
+ActorCount = Resumable[Annotated[int, Range(1, 1024)]]
 Weights = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(kw_only=True)
 class ActorArgs:
-    # Actors
-    num_actors: Count = 2  # processes that play, a core each; they share the --num-envs
-    num_steps: Count = 32  # steps in each env for one set of weights
-    address: str | None = None  # a Ray cluster's head, as HOST:PORT; by default Ray starts here
+    num_actors: ActorCount = 2  # processes that play, a core each; they share the --num-envs
+    num_steps: RolloutSteps = 32  # steps in each env for one set of weights
+    address: OneCommand[str | None] = None  # a Ray cluster's head, as HOST:PORT
 
 
 class Move(NamedTuple):
@@ -98,7 +107,7 @@ class Actor:
 
     def move(self, epsilon: float) -> Move:
         actions = self.script.explore(self.agent, self.obs, epsilon, self.args)
-        step = self.envs.step(actions + self.agent.first_action)
+        step = self.envs.step(actions + self.envs.spec.first_action)
         info = np.full(len(actions), None)
         for env in np.flatnonzero(step.done & isinstance(step.info, list)):
             keys = {"is_success", *self.args.log_info}.intersection(step.info[env])
@@ -111,13 +120,8 @@ class Actor:
 
     def newest(self, obs: Tensor) -> np.ndarray:
         """What the replay stores of an observation."""
-        spec, shrink = self.envs.spec, shrinker(self.agent)
-        obs = obs[:, -1:] if spec.stack > 1 else obs
-        return (shrink(obs) if shrink and spec.pixels else obs).numpy().copy()
-
-
-def shrinker(agent: Any) -> Callable[[Tensor], Tensor] | None:
-    return getattr(agent.torso, "shrink", None)  # a copy from release 0.1 has none
+        obs = obs[:, -1:] if self.envs.spec.stack > 1 else obs
+        return self.agent.scaler.shrink(obs).numpy().copy()
 
 
 def rounds(actors: Any, agent: Any, step: int, length: int) -> Iterator[list[Move]]:
@@ -163,8 +167,11 @@ def learn(script: Any, run: Run[Any], actors: Any) -> dict[str, Any]:
     args, spec = run.args, run.envs.spec
     agent = script.Agent(spec, args).to(run.device)
     target = copy.deepcopy(agent).requires_grad_(False)
+    target.scaler = agent.scaler
     optimizers = script.make_optimizers(agent, args)
-    replay = script.Replay.from_flags(run.envs, args, shrink=shrinker(agent))
+    replay = script.Replay.from_flags(
+        run.envs, args, num_envs=args.num_envs, shrink=agent.scaler.shrink
+    )
     run.start(agent=agent, target=target, replay=replay, **optimizers)
     played = rounds(actors, agent, run.step, args.num_steps * args.num_envs)
     steps = restack((move for moves in played for move in moves), spec)
@@ -182,13 +189,12 @@ def learn(script: Any, run: Run[Any], actors: Any) -> dict[str, Any]:
         move, obs, step = taken
         run.log({"charts/epsilon": script.epsilon_at(run.step, args)})  # the first actor's
         if run.step < args.learning_starts or not replay.ready:
-            agent.torso.watch(obs.to(run.device))
-            target.torso.watch(obs.to(run.device))
+            agent.scaler.update(obs.to(run.device))
         else:
-            script.anneal(optimizers, run.progress, args)
+            script.anneal(run.progress, args, *optimizers.values())
             beta = args.per_beta + (1 - args.per_beta) * run.progress
             for _ in range(run.due(args.train_frequency)):
-                script.report(run, update(beta))
+                run.log(update(beta))
             for _ in range(run.due(args.target_network_frequency)):
                 script.move_target(target, agent, args.tau)
 
@@ -208,7 +214,7 @@ class RayActors:
     """The learner's end of a pipe to `conduct`."""
 
     def __init__(self, address: str | None, name: str, run: Run[Any]) -> None:
-        self.run, facts = run, (name, flag_values(run.args), run.envs.spec)
+        self.run, facts = run, (name, saved_flags(run.args), run.envs.spec)
         self.driver = Driver(address, run.args.num_actors, conduct, *facts)
         self.close = self.driver.close
 
@@ -227,7 +233,7 @@ def conduct(cluster: Cluster, pipe: Any, name: str, flags: dict[str, Any], spec:
     """Keep an actor for each share of the envs. Pass requests to them, and their rounds back."""
     ray, script = cluster.ray, import_script(name)
     ray.cloudpickle.register_pickle_by_value(script)  # so that no host can play an older copy
-    args, remote = build_args(with_actors(script)[0], flags, set()), ray.remote(num_cpus=1)(Actor)
+    args, remote = with_actors(script)[0](**flags), ray.remote(num_cpus=1)(Actor)
     actors: dict[int, Any] = {}
     requests: list[tuple[Any, int, list[Any]]] = []  # the weights, the step and each actor's call
 
@@ -277,6 +283,7 @@ def with_actors(script: Any) -> tuple[Any, dict[str, Any]]:
 
     def check(args: Any) -> None:
         script.Args.check(args)
+        script.check_flags(args)
         if args.env_workers or process_count() > 1:
             raise UserError("actors take the place of --env-workers and torchrun: use --num-actors")
         if args.num_actors > args.num_envs:
@@ -298,18 +305,20 @@ def main(argv: list[str]) -> None:
     script = import_script(name)
     known = getattr(getattr(script, "Args", None), "__dataclass_fields__", {}).keys()
     whole = known >= RunArgs.__dataclass_fields__.keys()
-    if not whole or not all(hasattr(script, part) for part in (*BORROWED, "report", "Replay")):
+    if not whole or not all(hasattr(script, part) for part in (*BORROWED, "check_flags", "Replay")):
         raise UserError(
             f"actors can't train {name}: use dqn, c51, qr_dqn, iqn, fqf, mdqn or a copy"
         )
     args_class, presets = with_actors(script)
 
     def train(args: Any) -> None:
-        address, args.address = args.address, None  # never saved, nor taken from a folder
+        address = args.address
         words = sys.argv[0].split() if sys.argv[0] == "plainrl actors" else ["python", sys.argv[0]]
         args_class.launcher = (*words, name, *(["--address", address] if address else []))
         # The run saves before Ray is left, which can take long if the cluster is lost.
         with ExitStack() as stack, Run(args, presets, actions="discrete", plays=False) as run:
+            if run.envs.facts.fixed_flags:
+                raise UserError("actors can't share a Unity scene: train it with the script alone")
             learn(script, run, stack.enter_context(closing(RayActors(address, name, run))))
 
     sys.argv[1:] = flags

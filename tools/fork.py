@@ -32,7 +32,7 @@ class Options:
 
 def fork(algo: str, name: str) -> str:
     path = script_path(algo)
-    finding = f"sys.path.insert(1, {str(ROOT)!r})  # plainrl's checkout\n\n" if IS_CHECKOUT else ""
+    finding = f"sys.path.append({str(ROOT)!r})  # plainrl's checkout\n\n" if IS_CHECKOUT else ""
     text = FINDS_COMMON.sub(lambda _: finding, read_python(path))
     if "sys." not in text:
         text = text.replace("import sys\n", "")

@@ -24,7 +24,7 @@ from common.command_line import parse_options
 from common.device import core_count, hardware_name, has_bfloat16, pick_device, tuned_process
 from common.errors import RunError, first_line, plain_errors
 from common.extras.compiling import require_compiler
-from common.flags import NonNegative, check_types
+from common.flags import NonNegative
 from tools import bench
 from tools.benchmark.sides import heading, row
 from tools.checking import Results, difference
@@ -117,7 +117,7 @@ def passes(check: Check, device: torch.device, compiled: bool) -> bool:
 
 
 def main(argv: list[str]) -> None:
-    check_types(options := parse_options(Options, argv, __doc__))
+    options = parse_options(Options, argv, __doc__)
     device, size = pick_device(options.device), int(options.replay_gigabytes * 1e9)
     scripts = {name: import_script(name) for name in options.scripts}
     if options.compile:

@@ -12,18 +12,20 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.checkpoints import read_checkpoint
 from common.command_line import parse_options
-from common.envs import atari_protocol, is_scene, play_episodes
-from common.errors import UserError, plain_errors
+from common.envs import play_episodes
+from common.envs.evaluation import CUT_WARNING, eval_env_count
+from common.envs.vector import is_atari
+from common.errors import UserError, plain_errors, printable, say, show_number
 from common.extras.video import Video, require_video
-from common.run import cut_warning, eval_env_count, open_envs
+from common.flags import Range
+from common.loading import read_checkpoint
+from common.run.setup import open_envs
 from common.spaces import Reading, Spec
-from common.errors import printable, say, show_number
 from tools.display.viewer import SeenEnough, Viewer
 from tools.display.window import Window
 from tools.scripts import load_run, run_flags
@@ -40,7 +42,7 @@ class Options:
     video: Path | None = None  # record to an .mp4 or .gif file, and open no window
     window: bool = True  # show the game, if there is a display
     seconds: float | None = None  # stop watching or recording after this much play
-    episodes: int | None = None  # by default 1 when watching, and otherwise as many as the run's
+    episodes: Annotated[int, Range(1, 10**6)] | None = None  # 1 to watch; else the run's
     seed: int | None = None  # by default the run's, which repeats its final evaluation
     epsilon: float | None = None  # the chance of a random action; by default the run's
     env_id: str | None = None  # another env with the same spaces, such as ALE/Pong-v5
@@ -53,7 +55,6 @@ class Options:
 
 def check(options: Options) -> None:
     for flag, value, low, high in [
-        ("--episodes", options.episodes, 1, np.inf),
         ("--eval-max-steps", options.eval_max_steps, 1, np.inf),
         ("--seed", options.seed, 0, np.inf),
         ("--epsilon", options.epsilon, 0, 1),
@@ -94,15 +95,15 @@ def play(options: Options) -> list[float]:
     check(options)
     path = options.run / "best.pt" if options.best else options.run
     saved = read_checkpoint(path)
-    flags, spec = env_flags(options, saved["args"]), Spec(**saved["spec"])
-    options.window &= not is_scene(flags["env_id"])  # its player has a window of its own
+    flags, spec = env_flags(options, saved), Spec(**saved["spec"])
+    options.window &= not flags["env_id"].startswith("unity:")  # its player has a window of its own
     agent, watching = load_run(path, options.script), wants_pictures(options)
     env_id, seed = flags["env_id"], flags["seed"] if options.seed is None else options.seed
     epsilon = flags.get("eval_epsilon", 0.0) if options.epsilon is None else options.epsilon
     episodes = options.episodes or (1 if watching else flags["eval_episodes"])
     if epsilon and (not spec.discrete or spec.branches or spec.mask_size):
         raise UserError("--epsilon is for plain Discrete actions: leave it out")
-    atari = atari_protocol(env_id, flags["env_kwargs"]) is not None
+    atari = is_atari(env_id)
     count = 1 if watching else eval_env_count(episodes, flags["num_envs"], atari=atari)
     torch.set_num_threads(1)
 
@@ -114,21 +115,21 @@ def play(options: Options) -> list[float]:
             raise UserError(f"{env_id}'s spaces differ from the agent's: play {trained_on}")
         act = agent.act
         if watching:
-            rate = min(50, envs.backend.facts.frame_rate)  # a GIF can go no faster
+            rate = min(50, envs.facts.frame_rate)  # a GIF can go no faster
             screen = Video(options.video, rate) if options.video else Window(env_id, rate)
             frames = np.inf if options.seconds is None else options.seconds * rate
             act = Viewer(agent, envs, stack.enter_context(closing(screen)), frames).act
         title = f"{flags['exp_name']} at step {saved['step']:,} on {env_id}"
-        notes = envs.backend.facts.notes if atari else [f"env kwargs: {flags['env_kwargs']}"]
+        notes = envs.facts.notes if atari else [f"env kwargs: {flags['env_kwargs']}"]
         print(*map(printable, [f"{title}: seed {seed}, epsilon {epsilon}", *notes]), sep="\n")
         try:
-            limit = flags.get("eval_max_steps")
+            limit = flags["eval_max_steps"]
             played = play_episodes(
                 act, envs, episodes=episodes, seed=seed, epsilon=epsilon, max_steps=limit
             )
         except SeenEnough:
             return []
-    for warning in {cut_warning(episode) for episode in played if episode.cut == "steps"}:
+    for warning in {CUT_WARNING.format(x.length) for x in played if x.cut == "steps"}:
         say(f"warning: {warning}")
     return [episode.score for episode in played]
 

@@ -14,20 +14,21 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.checkpoints import explaining_writes, read_checkpoint
+from common.checkpoints import explaining_writes
 from common.command_line import parse_options
 from common.envs import Envs, Step, play_episodes
-from common.errors import UserError, plain_errors
+from common.envs.evaluation import CUT_WARNING
+from common.errors import UserError, plain_errors, say, show_number
 from common.extras.demos import require_minari
-from common.flags import Count, Whole
+from common.flags import Range, Whole
+from common.loading import read_checkpoint
 from common.randomness import RECORDING
-from common.run import cut_warning, open_envs
+from common.run.setup import open_envs
 from common.spaces import Reading, Spec
-from common.text import say, show_number
 from tools.scripts import load_run, run_flags
 
 import gymnasium as gym
@@ -41,7 +42,7 @@ from torch import Tensor
 class Options:
     run: tyro.conf.Positional[Path]  # a run's folder, or a .pt file in one, such as best.pt
     out: Path  # a new folder for the data set
-    episodes: Count = 10  # whole episodes to save
+    episodes: Annotated[int, Range(1, 10**6)] = 10  # whole episodes to save
     seed: Whole | None = None  # by default the run's; its evaluations' episodes are never repeated
     script: str | None = None  # the .py file that trained the run, if it is your own copy
     trust: bool = False  # let a run that wasn't made here name the env's code to import
@@ -80,11 +81,11 @@ def recorded(agent: Any, envs: Envs, flags: dict[str, Any], count: int) -> Itera
             episodes=1,
             seed=(flags["seed"], RECORDING, index),
             epsilon=flags.get("eval_epsilon", 0.0),
-            max_steps=flags.get("eval_max_steps"),
+            max_steps=flags["eval_max_steps"],
             watch=watch,
         )
         if episode.cut == "steps":
-            say(f"warning: {cut_warning(episode)}")
+            say(f"warning: {CUT_WARNING.format(episode.length)}")
         before, actions, after, scores, ends = map(np.array, zip(*rows, strict=True))
         obs = np.concatenate([before, after[-1:]])
         masks = {"infos/action_mask": obs[:, -spec.mask_size :] > 0} if spec.mask_size else {}
@@ -162,7 +163,7 @@ def record(options: Options) -> list[float]:
         raise UserError(f"{out} exists already: give --out a new folder")
     saved = read_checkpoint(options.run)
     typed = {} if options.seed is None else {"seed": options.seed}
-    flags = run_flags(options.run, saved["args"], typed, trust=options.trust)
+    flags = run_flags(options.run, saved, typed, trust=options.trust)
     agent, spec = load_run(options.run, options.script), Spec(**saved["spec"])
     torch.set_num_threads(1)
     with closing(open_envs(flags, 1, reading=Reading.of(spec))) as envs:

@@ -23,9 +23,8 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from common.command_line import parse_options
 from common.device import core_count
-from common.errors import RunError, UserError, plain_errors
-from common.run import safe_name
-from common.text import say
+from common.errors import RunError, UserError, plain_errors, say
+from common.run.folder import safe_name
 from tools import plot
 from tools.cluster.sweeping import run_on_cluster
 from tools.scripts import ALGOS, script_path

@@ -80,11 +80,12 @@ class Emulators:
         if recipe.wrappers or recipe.workers:
             raise UserError("Atari's emulator takes no wrappers or workers: leave them out")
         protocol = find_protocol(str(recipe.env_id), recipe.env_kwargs) or {}
+        protocol |= _IN_COLOUR if in_colour else {}
         ALEInterface.setLoggerMode(LoggerMode.Error)
         # The emulator's own life handling restarts the whole game or returns stale memory,
         # so it stays off and `recv` watches the count of lives.
         self._games = AtariVectorEnv(
-            **protocol | (_IN_COLOUR if in_colour else {}),
+            **protocol,
             num_envs=recipe.num_envs,
             num_threads=min(recipe.threads or core_count(), recipe.num_envs),
             autoreset_mode=AutoresetMode.SAME_STEP,

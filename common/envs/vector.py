@@ -17,19 +17,19 @@ from ..spaces import channels_last
 from .backend import Backend, Recipe
 
 
-def _is_atari(recipe: Recipe) -> bool:
-    if not isinstance(env_id := recipe.env_id, str) or ":" in env_id:
+def is_atari(env_id: Any) -> bool:
+    if not isinstance(env_id, str) or ":" in env_id:
         return False
     if env_id in gym.registry and "ale_py" not in str(gym.registry[env_id].entry_point):
         return False  # such as Blackjack-v1, which only shares a game's name
     from .atari import find_protocol
 
-    return find_protocol(env_id, recipe.env_kwargs) is not None
+    return find_protocol(env_id, {}) is not None
 
 
 # Each backend's module and class. The first whose test a recipe passes is imported.
 _BACKENDS: dict[tuple[str, str], Callable[[Recipe], bool]] = {
-    (".atari", "Emulators"): _is_atari,
+    (".atari", "Emulators"): lambda recipe: is_atari(recipe.env_id),
     ("..extras.unity.scene", "Scene"): lambda recipe: str(recipe.env_id).startswith("unity:"),
     ("..extras.workers", "Workers"): lambda recipe: recipe.workers > 0,
     (".gym_envs", "GymEnvs"): lambda recipe: True,

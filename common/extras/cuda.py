@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from ..errors import UserError, first_line
-from ..errors import say
+from ..errors import UserError, first_line, say
 
 
 def pick_gpu(name: str) -> str:

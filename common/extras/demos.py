@@ -1,5 +1,6 @@
 """Demonstrations on disk, as an agent's inputs and actions: Minari data sets and Unity's .demo."""
 
+import hashlib
 import importlib.util
 import io
 import json
@@ -14,7 +15,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from torch import Tensor
 
 from ..errors import RunError, UserError, first_line, missing_extra
-from ..spaces import Encoder, Reading, Spec, describe_actions
+from ..spaces import Reading, Spec, describe_actions, make_encoder
 from .unity.agents import (
     allowed_actions,
     brain_actions,
@@ -27,6 +28,23 @@ from .unity.protocol import unity_messages
 _DEMO_HEADER_BYTES = 33
 
 
+class Demonstrations(NamedTuple):
+    obs: Tensor  # [steps, ...], as `act` takes them
+    actions: Tensor  # [steps, ...], as `act` gives them
+
+    def state_dict(self) -> dict[str, list[str]]:
+        """A checkpoint holds only their digests, since a resume reads them again."""
+        arrays = (tensor.cpu().contiguous().numpy() for tensor in self)
+        return {"sha256": [hashlib.sha256(array.data).hexdigest() for array in arrays]}
+
+    def load_state_dict(self, state: dict[str, list[str]]) -> None:
+        if state != self.state_dict():
+            raise UserError(
+                "the demonstrations in --demos are not those that this run has learned from: "
+                "give --demos the original ones, or start a new run with --init-from"
+            )
+
+
 class Shown(NamedTuple):
     """One step of a demonstration, as its env saw it."""
 
@@ -36,12 +54,12 @@ class Shown(NamedTuple):
     mask: Any
 
 
-def read_steps(path: str | Path, spec: Spec, *, envs: Any = None) -> tuple[Tensor, Tensor]:
-    """Every step in `path`, on the CPU. They must fit the env that `spec` describes."""
+def read_demonstrations(path: str | Path, spec: Spec, *, envs: Any = None) -> Demonstrations:
+    """Every transition in `path`, on the CPU. With `envs`, a Dict is read in their key order."""
     if not (path := Path(path).expanduser()).exists():
         raise UserError(f"there is no {path}: give --demos a Minari data set or a .demo file")
     can_ask = envs is not None and hasattr(envs.backend, "call")
-    env_space = envs.backend.call(_observation_space) if can_ask else None
+    env_space = envs.call(_observation_space) if can_ask else None
     try:
         is_unity = path.suffix.lower() == ".demo"
         seen, moves, steps = _unity_steps(path) if is_unity else _minari_steps(path, env_space)
@@ -60,7 +78,7 @@ def read_steps(path: str | Path, spec: Spec, *, envs: Any = None) -> tuple[Tenso
     except Exception as error:
         raise UserError(f"{path} is damaged ({first_line(error)}): use another copy") from error
     actions = actions.astype(np.int64 if spec.discrete else np.float32)
-    return torch.from_numpy(obs), torch.from_numpy(actions)
+    return Demonstrations(torch.from_numpy(obs), torch.from_numpy(actions))
 
 
 def require_minari(what: str) -> Any:
@@ -192,13 +210,13 @@ def _in_order_of(env_space: Any, recorded: Any, name: str = "observation") -> An
     return gym.spaces.Dict(list(ordered.items()))
 
 
-def _fitting_encoder(seen: Any, moves: Any, spec: Spec) -> Encoder:
+def _fitting_encoder(seen: Any, moves: Any, spec: Spec) -> Any:
     reading = Reading.of(spec)
     if isinstance(seen, gym.spaces.Box) and seen.shape == spec.obs_shape and spec.pixels:
         reading = reading._replace(channels="first")
     elif isinstance(seen, gym.spaces.Box) and len(seen.shape) == 1:
         reading = reading._replace(channels="auto")
-    encode = Encoder(seen, reading, spec.num_actions)
+    encode = make_encoder(seen, reading, vars(spec))
     theirs = Spec(**encode.fields, **describe_actions(moves))
     for name in ("obs_shape", "discrete", "num_actions", "branches", "first_action"):
         if (there := getattr(theirs, name)) != (here := getattr(spec, name)):

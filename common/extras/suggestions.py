@@ -17,7 +17,8 @@ def refusal(algo: str, kind: str) -> UserError:
     able, package = [], __name__.removesuffix("common.extras.suggestions") + "algos"
     for path in sorted(Path(__file__).resolve().parents[2].glob("algos/[!_.]*.py")):
         with suppress(ImportError, AttributeError):
-            if importlib.import_module(f"{package}.{path.stem}").Args.actions in SERVED_BY[kind]:
+            args = importlib.import_module(f"{package}.{path.stem}").Args
+            if args.actions in SERVED_BY[kind] and not args.env_extras:  # as goals or a team
                 able.append(path.stem)
     others = either(able) or "another of plainrl's scripts"
     return UserError(f"{algo} can't serve this env's {kind} actions: use {others}")

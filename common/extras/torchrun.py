@@ -1,7 +1,9 @@
 """The exchanges between torchrun's processes, behind the functions of `common.distributed`."""
 
 import importlib
+import itertools
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,6 +16,8 @@ from torch import Tensor
 
 from ..errors import RunError, UserError, first_line
 from ..loading import read_checkpoint
+
+_MEETINGS = itertools.count()  # a program may train more than once
 
 
 @contextmanager
@@ -30,11 +34,24 @@ def process_group(device: str) -> Iterator[None]:
     backend = "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
     with _exchange():
         # The others wait in an exchange while the first process evaluates or saves.
-        dist.init_process_group(backend, timeout=timedelta(minutes=30))
+        dist.init_process_group(backend, timeout=timedelta(minutes=30), **_meeting_on_one_host())
     try:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def _meeting_on_one_host() -> dict[str, Any]:
+    """Meet through a file and talk over loopback. torch's TCP store listens on every interface."""
+    count, error_file = int(os.environ["WORLD_SIZE"]), os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if not error_file or int(os.environ.get("LOCAL_WORLD_SIZE", 1)) < count:
+        return {}
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    file = Path(error_file).parents[1] / f"store-{next(_MEETINGS)}"  # in this launch's own folder
+    store = dist.FileStore(str(file), count)
+    return {"store": store, "rank": int(os.environ["RANK"]), "world_size": count}
 
 
 @contextmanager
@@ -74,7 +91,7 @@ def largest(values: Sequence[int]) -> list[int]:
 
 
 def shares(own: Any, folder: Path, alone: bool) -> list[Any]:
-    """Each process's part of a checkpoint, in the first. `alone`, the others' are the last one's."""
+    """Every process's part of a checkpoint. `alone`, the others' are as last saved."""
     if alone:
         return [own, *read_checkpoint(folder)["processes"][1:]]
     everyones = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
@@ -98,3 +115,12 @@ def deal(make_shares: Callable[[], list[Any]]) -> Any:
     if isinstance(own[0], UserError):
         raise own[0]
     return own[0]
+
+
+def resume_command(script: str, flags: str) -> str:
+    if int(os.environ.get("LOCAL_WORLD_SIZE", count := dist.get_world_size())) < count:
+        return f"start torchrun on each host as before, with {flags}"
+    return (
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --rdzv-backend=c10d --rdzv-conf=store_type="
+        f"file --local-addr=127.0.0.1 --nproc-per-node={count} {script} {flags}"
+    )

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -92,3 +93,10 @@ class Video:
 
     def _failure(self) -> RunError:
         return RunError(f"can't write {self.path}: check the path and the free space")
+
+
+def require_filming(envs: Any) -> None:
+    """Refuse --capture-video at the start, if these envs can't be filmed here."""
+    require_video("--capture-video")
+    envs.reset(seed=0)
+    envs.backend.render()

@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from ..distributed import process_count
+from ..distributed import process_count, torchrun
 from ..errors import RunError, UserError, say
 from .folder import script_file
 
@@ -37,8 +37,8 @@ def resume_command(args: Any) -> str:
     script, folder = script_file(args), str(args.run_dir)
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     flags = ["--resume", os.path.join(".", folder) if folder.startswith("-") else folder]
-    if process_count() > 1:
-        return f"start torchrun as before, with {join(flags)}"
     words = ["python", sys.argv[0] if type(args).__module__ == "__main__" else str(script)]
+    if process_count() > 1:
+        return torchrun().resume_command(join(words[1:]), join(flags))
     words = ["plainrl", script.stem] if sys.argv[0] == f"plainrl {script.stem}" else words
     return join([*getattr(args, "launcher", words), *flags])  # a tool may run the script

@@ -29,8 +29,8 @@ class Setup(Generic[ArgsT]):
     """Refuses what can't run, and writes nothing. `stack` closes the envs that it opens."""
 
     def __init__(self, args: ArgsT, presets: Presets, actions: str, stack: ExitStack, plays: bool):
-        self._stack, self._factory = stack, {"env_id": args.env_id} if callable(args.env_id) else {}
-        self.opened: list[Envs] = []
+        self._factory: Flags = {"env_id": args.env_id} if callable(args.env_id) else {}
+        self._stack, self.opened = stack, list[Envs]()
         self.saved: dict[str, Any] = {}  # this process's share of the checkpoint to go on from
         saved_flags, given = Flags(), set(typed_flags(args))
         if args.config or args.resume or self._factory:

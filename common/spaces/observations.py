@@ -59,7 +59,8 @@ class Encoder:
             span, size = self._most - self._least, abs(self._most)
         blurred = size[(size > 2**24) & (span > 0) & (span < size / 2**18)]
         advice = "that float32 can't tell apart: subtract their offset in the env"
-        return {self._name: f"{self._name} has values near {x:.0f} {advice}" for x in blurred}
+        doubt = f"{self._name} has values near {blurred.max(initial=0):.0f} {advice}"
+        return {self._name: doubt} if blurred.size else {}
 
 
 def make_encoder(space: gym.Space[Any], reading: Reading, actions: Mapping[str, Any]) -> Any:

@@ -96,7 +96,7 @@ def ours(pipe: Connection, algo: str, args: dict[str, Any], cores: list[int], gr
             watch.name("acting", getattr(script, "collect", None) or script.explore)
             watch.name("replay", Replay.add, Replay.sample, Replay.update_priorities)
             # A compiled update has the replay's sampling in it.
-            watch.name("update", *run.updates, CompiledUpdate.__call__)
+            watch.name("update", script.update, CompiledUpdate.__call__)
         turns.tick(run.step)
 
     endless = {"total_timesteps": 10**12, "eval_every": 0, "checkpoint_minutes": 1e6}

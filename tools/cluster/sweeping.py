@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.checkpoints import explaining_writes, replacing
-from common.errors import RunError, UserError
-from common.text import say
+from common.errors import RunError, UserError, say
 from tools.cluster.connection import Cluster, why
 from tools.scripts import ALGOS, script_path
 from tools.scripts.jobs import Job

@@ -24,7 +24,7 @@ def write_onnx(agent: Any, path: Path) -> list[Path]:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         try:
-            members = range(len(agent.spec.sensors))
+            members = range(len(agent.spec.extras.get("sensors", ())))
             models = [unity_onnx(UnityModel(agent, i)) for i in members] or [plain_onnx(agent)]
         except RuntimeError as error:
             raise UserError(f"can't trace `act` for any batch size: {first_line(error)}") from error

@@ -35,7 +35,7 @@ class UnityModel(nn.Module):
         if self.spec.time_feature:
             raise UserError("a scene has no --time-feature: train with the time as an observation")
         kind = "discrete" if self.spec.discrete else "continuous"
-        self.shapes = self.spec.sensors[member]
+        self.shapes = self.spec.extras["sensors"][member]
         self.input_names = [f"obs_{index}" for index in range(len(self.shapes))]
         self.input_names += ["action_masks"] * self.spec.discrete
         self.action_names = [f"{kind}_actions", f"deterministic_{kind}_actions"]
@@ -52,11 +52,11 @@ class UnityModel(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         spec, obs = self.spec, self.observation(inputs[: len(self.shapes)])
-        if spec.team:  # an actor ignores the others' parts, which may as well be zero
-            sizes = [size for size, _ in spec.team]
+        if team := spec.extras.get("team"):  # an actor ignores the others' parts, so they are zero
+            sizes = [size for size, _ in team]
             padding = sum(sizes[: self.member]), sum(sizes[self.member + 1 :])
             joint = self.agent.act(nn.functional.pad(obs, padding))
-            actions = joint.split([size for _, size in spec.team], dim=1)[self.member]
+            actions = joint.split([size for _, size in team], dim=1)[self.member]
         elif spec.discrete:
             actions = self.choices(obs, inputs[-1])
         else:

@@ -17,7 +17,7 @@ class Viewer:
         from tools.display.panel import Panel  # which needs the video extra
 
         self.agent, self.envs, self.screen, self.frames_left = agent, envs, screen, frames
-        self.panel = Panel(agent, envs.backend.facts.action_names)
+        self.panel = Panel(agent, envs.facts.action_names)
 
     def act(self, obs: Tensor) -> Tensor:
         if self.frames_left <= 0:

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.checkpoints import read_config, read_json
-from common.errors import UserError, first_line
-from common.flags import RunArgs, flag_values
-from common.metrics import read_metrics
-from common.errors import printable
+from common.errors import UserError, first_line, printable
+from common.extras.metrics import read_metrics
+from common.loading import read_config, read_json
 
 import numpy as np
 
@@ -22,7 +20,7 @@ INCIDENTAL = {
     *("seed", "env_id", "run_dir", "resume", "exp_name", "device", "threads", "compile"),
     *("buffer_device", "checkpoint_minutes", "eval_every", "eval_episodes"),
     *("track", "wandb_project_name", "wandb_entity", "env_workers", "log_info", "capture_video"),
-    *("config", "trust", "origin", "on_evaluation"),
+    *("config", "trust", "on_evaluation", "on_step"),
 }
 
 
@@ -52,11 +50,7 @@ def read_series(path: Path) -> dict[str, np.ndarray]:
 
 def read_record(folder: Path) -> Record:
     config, metrics = read_config(folder), read_series(folder / "metrics.csv")
-    # An older run lacks the newer flags.
-    args, protocol = (
-        flag_values(RunArgs()) | config["args"] | config["requested"],
-        config["protocol"],
-    )
+    args, protocol = config["args"] | config["requested"], config["protocol"]
     env, game = args["env_id"], protocol and protocol["game"]
     if game:  # one name for all of its spellings
         env = game.title().replace("_", "")

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from common.text import show_number
+from common.errors import show_number
 from tools.results.records import Groups, Record
 
 import numpy as np

@@ -32,24 +32,24 @@ def import_script(name: str) -> ModuleType:
     path = script_path(name)
     spec = importlib.util.spec_from_file_location(f"users_{path.stem}", path)
     assert spec and spec.loader
-    sys.path.insert(1, str(path.parent))  # as when it runs: its common/ may be beside it
+    sys.path.append(str(path.parent))  # as when it runs: its common/ may be beside it
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
 def run_flags(path: Path, saved: Any, typed: dict[str, Any], *, trust: bool) -> dict[str, Any]:
-    """A run's flags under those `typed`. Another's run names no code unless it is trusted."""
-    from common.trust import check_received, is_own  # which imports torch
+    """A checkpoint's flags under those `typed`. Another's run names no code unless trusted."""
+    from common.extras.trust import is_own, vouched  # which imports torch
 
     if not is_own(path if path.is_dir() else path.parent, saved):
-        check_received(path, saved, typed, trust=trust)
-    return saved | typed
+        vouched(path, saved["args"], typed | {"trust": trust}, may_track=True)
+    return saved["args"] | typed
 
 
 def load_run(path: Path, script: str | None = None) -> Any:
     """The agent at `path`, by the script that the run names if that is one of ours."""
-    from common.checkpoints import read_checkpoint, read_config  # which import torch
+    from common.loading import read_checkpoint, read_config  # which import torch
 
     folder, algo = path if path.is_dir() else path.parent, read_checkpoint(path)["algo"]
     made_by = read_config(folder).get("script", algo) if (folder / "config.json").exists() else algo

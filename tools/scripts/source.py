@@ -8,12 +8,8 @@ from typing import NamedTuple
 
 from common.errors import UserError, first_line
 
-# The lines by which a script, or a fork of one, finds common/.
-FINDS_COMMON = re.compile(
-    r"^sys\.path\.insert\(1, (str\(Path\(__file__\).*|.*  # plainrl's checkout)\n"
-    r"(if not any\(.*common/.*\n(    .*\n)+)?\n?",
-    re.M,
-)
+# The line by which a script, or a fork of one, finds common/.
+FINDS_COMMON = re.compile(r"^sys\.path\.append\(.*  # .*checkout.*\n\n?", re.M)
 Import = ast.Import | ast.ImportFrom
 
 

@@ -14,8 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...errors import RunError, UserError, missing_extra
-from ...text import say
+from ...errors import RunError, UserError, missing_extra, say
 from .protocol import UNITY_SERVICE, UNITY_VERSION, unity_messages
 
 _ENGINE_CHANNEL = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")

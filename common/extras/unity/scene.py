@@ -7,10 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from ...envs import env_seeds
 from ...envs.backend import Facts, Outcome, Recipe
 from ...errors import RunError, UserError
-from ...spaces import Encoder, Reading, Spec, describe_actions
-from ...text import either
+from ...spaces import Reading, Spec, describe_actions, make_encoder
+from ..suggestions import either
 from .agents import (
     allowed_actions,
     blank_agent,
@@ -72,11 +73,13 @@ class Scene:
     an absorbing state: a blank observation, no reward, `terminal` and never `done`.
     """
 
-    def __init__(self, recipe: Recipe, seed: int) -> None:
+    def __init__(self, recipe: Recipe) -> None:
+        if recipe.wrappers or recipe.workers:
+            raise UserError("a Unity scene takes no wrappers or workers: leave them out")
         options, path = _scene_options(recipe), str(recipe.env_id).removeprefix("unity:")
         self._engine_settings = engine_settings(**{name: options[name] for name in _ENGINE_KWARGS})
         self._chosen = options["behavior"]
-        self._is_team, self._uses_mask = recipe.reading.team, recipe.reading.action_mask
+        self._is_team, self._uses_mask = "team" in recipe.reading.extras, recipe.reading.action_mask
         self._seats: list[_Seat] = []
         self._doubts: dict[str, str] = {}
         self._player = Player(
@@ -86,9 +89,9 @@ class Scene:
             timeout=options["timeout"],
         )
         try:
-            self._player.greet(seed)
+            self._player.greet(env_seeds(recipe.launch_seed, 1)[0])
             self._find_agents()
-            self._describe(recipe.reading)
+            self._describe(recipe.reading, in_editor=path == "editor")
             if not options["graphics"]:
                 self._require_no_camera()
         except BaseException:
@@ -110,7 +113,7 @@ class Scene:
 
     def send(self, actions: np.ndarray) -> None:
         for team, row in zip(self.teams, actions.reshape(len(actions), -1), strict=True):
-            splits = np.cumsum([size for _, size in self.facts.spec.team[:-1]], dtype=int)
+            splits = np.cumsum([size for _, size in self._sizes[:-1]], dtype=int)
             for seat, action in zip(team, np.split(row, splits), strict=True):
                 seat.begin_step(action)
 
@@ -179,11 +182,11 @@ class Scene:
             self._answer()
         raise UserError(f"no agent of {self._chosen!r} asks: use {either([*self._player.brains])}")
 
-    def _describe(self, reading: Reading) -> None:
+    def _describe(self, reading: Reading, *, in_editor: bool) -> None:
         seats, brains = self._seats, self._player.brains
         self._doubts.clear()
         self.teams = [[seat] for seat in seats]
-        if reading.team:  # each group, or else the whole scene
+        if self._is_team:  # each group, or else the whole scene
             groups: dict[int, list[_Seat]] = {}
             for seat in sorted(seats, key=lambda seat: seat.behaviour):
                 groups.setdefault(seat.group, []).append(seat)
@@ -194,25 +197,28 @@ class Scene:
         ]
         if any(kind != kinds[0] for kind in kinds):
             raise UserError(
-                f"the scene's {'groups' if reading.team else 'agents'} differ in their spaces: "
+                f"the scene's {'groups' if self._is_team else 'agents'} differ in their spaces: "
                 f"""pick {either([*brains])} with --env-kwargs '{{"behavior": NAME}}'"""
             )
         shapes, spaces = zip(*kinds[0], strict=True)
         seen, actions, sizes = sensors_space(shapes[0]), describe_actions(spaces[0]), []
-        if reading.action_mask and not actions.get("discrete", True):
-            raise UserError("--action-mask has no effect on Box actions: leave it out")
-        if reading.team and all(isinstance(space, gym.spaces.Box) for space in spaces):
+        if self._is_team and all(isinstance(space, gym.spaces.Box) for space in spaces):
             flatdim = gym.spaces.flatdim
             sizes = [(flatdim(sensors_space(x)), flatdim(y)) for x, y in kinds[0]]
             seen = gym.spaces.Box(-np.inf, np.inf, (sum(size for size, _ in sizes),))
             actions = describe_actions(gym.spaces.Box(-1, 1, (sum(size for _, size in sizes),)))
-        elif reading.team:
+        elif self._is_team:
             raise UserError("a team needs continuous actions: use ppo for this scene")
-        self._encode = Encoder(seen, reading, actions["num_actions"])
-        spec = Spec(**self._encode.fields, **actions, team=tuple(sizes), sensors=shapes)
+        self._encode = make_encoder(seen, reading, actions)
+        self._sizes = tuple(sizes)  # of each member's observation and action, in a team
+        extras = {"sensors": shapes} | ({"team": self._sizes} if sizes else {})
+        spec = Spec(**self._encode.fields, **actions, extras=extras)
         names = [f"action {index}" for index in range(spec.num_actions)]
         note = f"The scene's {len(seats)} agent(s) are {len(self.teams)} env(s)"
-        self.facts = Facts(spec, False, 50, names, [note, *self._encode.notes])
+        # The editor has one scene, so it is evaluated only once training is over.
+        fixed = {"num_envs": len(self.teams)} | ({"eval_every": 0} if in_editor else {})
+        notes = [note, *self._encode.notes]
+        self.facts = Facts(spec, False, 50, names, notes, None, fixed, in_editor)
 
     def _observe(
         self, agents: list[Any], team: list[_Seat], elapsed: int, *, final: bool = False

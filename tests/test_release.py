@@ -64,5 +64,5 @@ def test_every_released_script_has_a_saved_run_and_keeps_its_flags():
     assert {run.name.split("-")[0] for run in WHOLE} == released.keys()
     for algo, flags in released.items():
         assert (
-            set(flags.split()) - {"origin"} <= import_script(algo).Args.__dataclass_fields__.keys()
+            set(flags.split()) <= import_script(algo).Args.__dataclass_fields__.keys()
         )

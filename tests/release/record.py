@@ -5,6 +5,7 @@
 test_release.py holds today's code to what this wrote, and takes its measuring functions from here.
 """
 
+import dataclasses
 import importlib
 import itertools
 import json
@@ -172,7 +173,8 @@ def record(root, out):
             shutil.rmtree("scratch")
     torch.save(pins, out / "pins.pt")
     algos = dict.fromkeys(name.split("-")[0] for name in RUNS)
-    flags = {algo: " ".join(script_of(algo).Args.__dataclass_fields__) for algo in algos}
+    fields = {algo: dataclasses.fields(script_of(algo).Args) for algo in algos}
+    flags = {algo: " ".join(entry.name for entry in fields[algo]) for algo in algos}
     (out / "flags.json").write_text(json.dumps(flags, indent=0) + "\n")
 
 

@@ -166,6 +166,7 @@ def test_relabelled_goals_are_not_outliers_though_the_envs_goal_never_varies(scr
     assert scaled[:, 0].abs().max() < 3  # the desired goal's column
 
 
+@pytest.mark.slow
 def test_workers_relabel_as_one_process_does():
     results = [train(her, f"run{n}", env_workers=n, total_timesteps=64) for n in (0, 2)]
     assert metric("losses/loss", "run0") == metric("losses/loss", "run2") and all(results)

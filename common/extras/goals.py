@@ -101,7 +101,7 @@ class Goals:
 
     def state_dict(self) -> dict[str, Any]:
         return self._infos.state_dict() | {
-            "seen": sorted(self._seen),
+            "seen": dict.fromkeys(self._seen, True),
             "trusts_batches": self._trusts_batches,
             "recurring_range": self.recurring_range,
             "bonus": self.bonus,
@@ -227,7 +227,7 @@ class _Infos:
 
     def state_dict(self) -> dict[str, Any]:
         letters = self._texts[: self._rows, :, None].copy().view(np.uint8)  # [rows, envs, width]
-        return {"keys": sorted(self.keys, key=str), "infos": torch.from_numpy(letters)}
+        return {"keys": dict.fromkeys(self.keys, True), "infos": torch.from_numpy(letters)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.keys, letters = set(state["keys"]), state["infos"].numpy()

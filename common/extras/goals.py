@@ -145,7 +145,9 @@ class Goals:
             goals = desired[env], obs[env, self.desired].cpu().numpy()
             reward = step.reward[env]
             if not any(self._could_give(reward, achieved[env], x, infos[env]) for x in goals):
-                found = answer.fault or f"compute_reward gives {answer.rewards[env]:g}"
+                found = (
+                    answer.fault or f"compute_reward gives {answer.rewards[env] + 0:g}"
+                )  # not -0
                 raise UserError(
                     f"the env's {found} for a step whose reward was {reward:g}: {_ADVICE}"
                 )

@@ -101,7 +101,7 @@ class Goals:
 
     def state_dict(self) -> dict[str, Any]:
         return self._infos.state_dict() | {
-            "seen": sorted(self._seen),
+            "seen": dict.fromkeys(self._seen, True),
             "trusts_batches": self._trusts_batches,
             "recurring_range": self.recurring_range,
             "bonus": self.bonus,
@@ -145,7 +145,9 @@ class Goals:
             goals = desired[env], obs[env, self.desired].cpu().numpy()
             reward = step.reward[env]
             if not any(self._could_give(reward, achieved[env], x, infos[env]) for x in goals):
-                found = answer.fault or f"compute_reward gives {answer.rewards[env]:g}"
+                found = (
+                    answer.fault or f"compute_reward gives {answer.rewards[env] + 0:g}"
+                )  # not -0
                 raise UserError(
                     f"the env's {found} for a step whose reward was {reward:g}: {_ADVICE}"
                 )
@@ -227,7 +229,7 @@ class _Infos:
 
     def state_dict(self) -> dict[str, Any]:
         letters = self._texts[: self._rows, :, None].copy().view(np.uint8)  # [rows, envs, width]
-        return {"keys": sorted(self.keys, key=str), "infos": torch.from_numpy(letters)}
+        return {"keys": dict.fromkeys(self.keys, True), "infos": torch.from_numpy(letters)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.keys, letters = set(state["keys"]), state["infos"].numpy()

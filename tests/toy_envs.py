@@ -165,7 +165,7 @@ class Reach(gym.Env):
 
 
 class WithGoals(gym.ObservationWrapper):
-    """Any env as a goal env, whose goals never change and pay nothing."""
+    """Any env as a goal env, whose goals never change, and whose info has its reward."""
 
     def __init__(self, env):
         super().__init__(env)
@@ -177,8 +177,12 @@ class WithGoals(gym.ObservationWrapper):
     def observation(self, obs):
         return {"achieved_goal": np.zeros(1), "desired_goal": np.zeros(1), "seen": obs}
 
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward, terminated, truncated, {**(info or {}), "reward": reward}
+
     def compute_reward(self, achieved, desired, info):
-        return np.zeros(len(achieved))
+        return info["reward"] if isinstance(info, dict) else [each["reward"] for each in info]
 
 
 for env in (Counter, Chain, Bandit, Aim, Corner, Random, Reach):

@@ -24,6 +24,11 @@ class Swing(gym.ObservationWrapper[Any, Any, Any]):
     def observation(self, obs: np.ndarray) -> dict[str, Any]:
         return {"achieved_goal": obs[:2], "desired_goal": np.array([1, 0]), "observation": obs}
 
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
+        obs, _, terminated, truncated, info = super().step(action)
+        reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info)
+        return obs, float(reward), terminated, truncated, info
+
     def compute_reward(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
         return -np.linalg.norm(achieved - desired, axis=-1)
 

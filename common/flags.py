@@ -159,7 +159,7 @@ def typed_flags(args: RunArgs) -> Flags:
     return {name: x for name, x in values.items() if name in passed or _differ(x, defaults[name])}
 
 
-def with_values(args: ArgsT, values: Flags, typed: Flags) -> ArgsT:
+def _with_values(args: ArgsT, values: Flags, typed: Flags) -> ArgsT:
     """New `Args` of the same script, checked, whose `only_if` refuses only what was `typed`."""
     if unfilled := [name for name, value in values.items() if value is PRESET]:
         raise UserError(f"{flag_name(unfilled[0])} is PRESET, but the presets have no row for it")
@@ -197,11 +197,11 @@ def apply_preset(args: ArgsT, presets: Presets, spec: Spec, saved: Flags | None 
     values, seen = resolve(defaults, preset, saved, typed), "images" if images else "vectors"
     if (preset.get("network", values["network"]) != "mlp") != images:
         raise UserError(f"--preset {name} has no settings for {seen}: leave it out to get {kind}")
-    if (values["network"] != "mlp") != images:
-        raise UserError(f"--network {values['network']} can't read {seen}: leave it out")
-    if values["network"] not in networks_of(presets):
-        raise UserError(f"{args.algo} has no --network {values['network']}: use small")
-    return with_values(args, values | {"preset": name}, typed)
+    if ((network := values["network"]) != "mlp") != images:
+        raise UserError(f"--network {network} can't read {seen}: leave it out")
+    if network not in networks_of(presets):
+        raise UserError(f"{args.algo} has no --network {network}: use small")
+    return _with_values(args, values | {"preset": name}, typed)
 
 
 def networks_of(presets: Presets) -> tuple[str, ...]:

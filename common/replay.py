@@ -2,7 +2,7 @@
 
 Each env has a ring of slots, interleaved: the slot after `s` is `s + num_envs`. A slot holds an
 observation's newest frame and the step taken from it. An episode's final observation has a slot
-too, with no step. A slot's *mass* is its chance of being drawn, up to a factor. It is zero until
+too, with no step. A slot's *mass* is its chance of being sampled, up to a factor. It is zero until
 the n steps after it are stored, and again once its stack's oldest frame is overwritten.
 """
 
@@ -20,7 +20,7 @@ from .envs import Envs, Step
 from .errors import UserError
 from .spaces import Spec, channels_last
 
-_BLOCK = 128  # slots per block: a draw picks a block by its total mass, then a slot within it
+_BLOCK = 128  # slots per block: a sample picks a block by its total mass, then a slot within it
 _CHUNK_BYTES = 1 << 22  # a checkpoint compresses this much at a time
 
 
@@ -77,17 +77,13 @@ class Replay:
             self._store = store = torch.device("cpu")  # MPS reads zeros there (PyTorch's #188756)
         dtype = torch.uint8 if spec.pixels else torch.float32
         if size < (least := (spec.stack + n_step + 2) * num_envs):
-            raise UserError(
-                f"--buffer-size must be {least} or more, for {n_step} steps of each env"
-            )
+            raise UserError(f"--buffer-size must be {least} or more, for {n_step} steps an env")
         floats = sum(map(math.prod, (extras := extras or {}).values()))
         needed = size * (math.prod(frame_shape) * dtype.itemsize + 4 * floats + 32)
         if store.type != "meta" and needed > (room := memory_bytes(store)):
             way_out = "" if store.type == "cpu" else ", or use --buffer-device cpu"
-            raise UserError(
-                f"the replay needs {needed / 1e9:.1f} GB and {store} has {room / 1e9:.1f} GB: "
-                f"lower --buffer-size{way_out}"
-            )
+            sizes = f"{needed / 1e9:.1f} GB and {store} has {room / 1e9:.1f} GB"
+            raise UserError(f"the replay needs {sizes}: lower --buffer-size{way_out}")
 
         # The extra frame stays blank: it pads the stacks at an episode's start.
         shape = (size + 1, *frame_shape)
@@ -121,15 +117,10 @@ class Replay:
     @classmethod
     def from_flags(cls, envs: Envs, args: Any, **options: Any) -> Self:
         """For `envs`, by --buffer-size, --buffer-device, --gamma, --n-step and --per."""
-        settings = {
-            "capacity": args.buffer_size,
-            "num_envs": envs.num_envs,
-            "gamma": args.gamma,
-            "n_step": args.n_step,
-            "alpha": args.per_alpha if args.per else 0.0,
-            "storage_device": "cpu" if args.buffer_device == "cpu" else None,
-        }
-        return cls(envs.spec, device=envs.device, **settings | options)
+        own = {"capacity": args.buffer_size, "num_envs": envs.num_envs, "gamma": args.gamma}
+        own |= {"n_step": args.n_step, "alpha": args.per_alpha if args.per else 0.0}
+        storage = "cpu" if args.buffer_device == "cpu" else None
+        return cls(envs.spec, device=envs.device, storage_device=storage, **own | options)
 
     @property
     def ready(self) -> bool:
@@ -211,12 +202,8 @@ class Replay:
     def state_dict(self) -> dict[str, Any]:
         used = min(self._size, int(self._heads.max()) + 1)
         tables = {name: _compress(table[:used]) for name, table in self.tables().items()}
-        return tables | {
-            "max_mass": self._max_mass.clone(),
-            "heads": self._heads.tolist(),
-            "newest": int(self._newest),
-            "adds": self._adds,
-        }
+        counts = {"heads": self._heads.tolist(), "newest": int(self._newest), "adds": self._adds}
+        return tables | counts | {"max_mass": self._max_mass.clone()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the contents. The next `add` starts a new episode in every env."""
@@ -229,14 +216,9 @@ class Replay:
         self.end_episodes(np.ones(self._envs, bool))
 
     def tables(self) -> dict[str, Tensor]:
-        return self._extras | {
-            "frames": self._frames,
-            "ages": self._ages,
-            "actions": self._actions,
-            "outcomes": self._outcomes,
-            "masses": self._masses.view(-1),
-            "has_step": torch.from_numpy(self._has_step),
-        }
+        steps = {"ages": self._ages, "actions": self._actions, "outcomes": self._outcomes}
+        slots = {"masses": self._masses.view(-1), "has_step": torch.from_numpy(self._has_step)}
+        return self._extras | {"frames": self._frames} | steps | slots
 
     def _put(self, data: np.ndarray | Tensor) -> Tensor:
         return to_device(data, self._store)
@@ -273,14 +255,14 @@ class Replay:
         self._block_masses[blocks] = self._masses.index_select(0, blocks).sum(1)
 
     def _draw(self, count: int) -> tuple[Tensor, Tensor]:
-        """Slots drawn in proportion to their masses, and those masses."""
+        """Slots sampled in proportion to their masses, and those masses."""
         block_draws, slot_draws = torch.rand(2, count, device=self._store)
         totals = self._block_masses.cumsum(0)
         blocks = torch.searchsorted(totals[:-1], block_draws * totals[-1], right=True)
         totals = self._masses.index_select(0, blocks).cumsum(1)  # [count, block]
         within = torch.searchsorted(totals, slot_draws[:, None] * totals[:, -1:], right=True)
         slots = within[:, 0].clamp_(max=_BLOCK - 1).add_(blocks, alpha=_BLOCK)
-        # A GPU's parallel sums round unevenly, which may let a draw land on an empty slot.
+        # A GPU's parallel sums round unevenly, which may let a sample land on an empty slot.
         masses = self._masses.view(-1)
         slots = slots.where(masses.index_select(0, slots) > 0, self._newest)
         return slots, masses.index_select(0, slots)

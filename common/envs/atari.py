@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 from ..device import core_count
 from ..errors import UserError
 from ..spaces import Spec
-from .backend import Facts, Outcome, Recipe
+from .backend import Backend, Facts, Outcome, Recipe
 
 # The DQN papers' protocol, under the emulator's own names for its settings.
 _PROTOCOL: dict[str, Any] = {
@@ -73,7 +73,7 @@ def find_protocol(env_id: str, env_kwargs: dict[str, Any]) -> dict[str, Any] | N
     return {"game": game, **_PROTOCOL, **stickiness, **env_kwargs}
 
 
-class Emulators:
+class Emulators(Backend):
     """Games that step on native threads between `send` and `recv`."""
 
     def __init__(self, recipe: Recipe, *, in_colour: bool = False) -> None:
@@ -101,9 +101,6 @@ class Emulators:
         twin = recipe._replace(num_envs=1, render=False)
         self._twin = Emulators(twin, in_colour=True) if recipe.render else None
 
-    def check(self) -> None:
-        pass
-
     def reset(self, seeds: list[int]) -> np.ndarray:
         if self._twin:
             self._picture = self._twin.reset(seeds[:1])
@@ -129,9 +126,6 @@ class Emulators:
         self._lives = info["lives"]
         terminal = terminated | (info["life_lost"] & self._lives_end)
         return Outcome(obs, next_obs, score.clip(-1, 1), score, terminal, done, info)
-
-    def doubts(self) -> dict[str, str]:
-        return {}
 
     def render(self) -> np.ndarray:
         return self._picture[0, 0]

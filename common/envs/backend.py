@@ -1,6 +1,6 @@
 """What `Envs` needs from a kind of env. A backend deals in arrays, and knows no device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ from ..spaces import Reading, Spec
 class Recipe(NamedTuple):
     """What a backend is made from, and so the arguments of `Envs`."""
 
-    env_id: str | Callable[..., Any]
+    env_id: Any  # a name, or a class or function that makes an env
     num_envs: int = 1
     env_kwargs: dict[str, Any] = {}
     wrappers: Sequence[str] = ()
@@ -19,7 +19,7 @@ class Recipe(NamedTuple):
     workers: int = 0  # processes to step Gymnasium's envs in
     threads: int | None = None  # for Atari's emulators; by default one for each core
     terminal_on_life_loss: bool = False
-    render: bool = False  # lets `backend.render()` picture the first env
+    render: bool = False  # gives the backend a `render()`, to picture the first env
     launch_seed: int | tuple[int, ...] = 0  # for a simulator that `reset` can't seed
 
 
@@ -32,6 +32,7 @@ class Facts(NamedTuple):
     protocol: dict[str, Any] | None = None  # an Atari game, and the emulator's settings
     fixed_flags: dict[str, Any] = {}  # any that the simulator decides, such as `num_envs`
     single_instance: bool = False  # whether no second one can be opened, for evaluation
+    may_hang: bool = False  # as a simulator of the user's may
 
 
 class Outcome(NamedTuple):
@@ -51,10 +52,13 @@ class Backend(Protocol):
 
     facts: Facts
 
-    def check(self) -> None: ...  # refuses an env that breaks its own spaces, and may take a step
     def reset(self, seeds: list[int]) -> np.ndarray: ...
     def send(self, actions: np.ndarray) -> None: ...
     def recv(self) -> Outcome: ...
-    def doubts(self) -> dict[str, str]: ...  # what the observations have lost, by a lasting key
-    def render(self) -> np.ndarray: ...  # a picture of the first env
     def close(self) -> None: ...
+    def check(self) -> None:
+        """Refuse an env that breaks its own spaces. It may take a step."""
+
+    def doubts(self) -> dict[str, str]:
+        """What the observations have lost so far, each under a lasting key."""
+        return {}

@@ -1,92 +1,62 @@
 """The backend for Gymnasium's envs, which step in turn."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from ..errors import UserError
-from ..spaces import Spec, describe_actions, make_encoder
-from .backend import Facts, Outcome, Recipe
-
-
-def _own_envs() -> Any:
-    from ..extras import own_envs
-
-    return own_envs
-
-
-def _is_stock(recipe: Recipe) -> bool:
-    """One of Gymnasium's own as it is, which keeps to the API and to its spaces."""
-    entry = getattr(gym.registry.get(str(recipe.env_id)), "entry_point", "")
-    return str(entry).startswith("gymnasium.") and not (recipe.env_kwargs or recipe.wrappers)
-
-
-def _make(recipe: Recipe, **kwargs: Any) -> Any:
-    if _is_stock(recipe):
-        with suppress(gym.error.Error, ImportError):  # `make_env` will say what is missing
-            return gym.make(gym.registry[str(recipe.env_id)], disable_env_checker=True, **kwargs)
-    return _own_envs().make_env(recipe.env_id, recipe.env_kwargs | kwargs, recipe.wrappers)
+from ..spaces import Reading, Spec, describe_actions, make_encoder
+from ..spaces.observations import Encoder
+from .backend import Backend, Facts, Outcome, Recipe
 
 
 def layers(env: Any) -> list[Any]:
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
-class GymEnvs:
+class GymEnvs(Backend):
+    """Gymnasium's own envs as they are, which keep to its API. A subclass takes all others."""
+
     def __init__(self, recipe: Recipe) -> None:
         self.envs: list[Any] = []
         with ExitStack() as undo:
             undo.callback(self.close)
-            first = self._open(recipe)
+            self.open(recipe)
+            first = self.envs[0]
             self._action_space, actions = first.action_space, describe_actions(first.action_space)
-            self._encode = make_encoder(first.observation_space, recipe.reading, actions)
-            extras = getattr(first.unwrapped, "spec_extras", {})
-            self._spec = spec = Spec(**self._encode.fields, **actions, extras=extras)
-            if recipe.render and first.render_mode != "rgb_array" and not spec.pixels:
-                raise UserError("the env has no rgb_array render mode, so it can't be shown")
+            self.encode = self.make_encoder(first.observation_space, recipe.reading, actions)
+            spec = Spec(**self.encode.fields, **actions)
             undo.pop_all()
-        self._is_stock = _is_stock(recipe)
-        self.facts = Facts(
-            spec=spec,
-            has_time_limit=any(isinstance(x, gym.wrappers.TimeLimit) for x in layers(first)),
-            frame_rate=first.metadata.get("render_fps") or 30,
-            action_names=[f"action {spec.first_action + i}" for i in range(spec.num_actions)],
-            notes=self._encode.notes + getattr(first.unwrapped, "reading_notes", []),
-        )
+        names = [f"action {spec.first_action + i}" for i in range(spec.num_actions)]
+        has_time_limit = any(isinstance(x, gym.wrappers.TimeLimit) for x in layers(first))
+        frame_rate = first.metadata.get("render_fps") or 30
+        self.facts = Facts(spec, has_time_limit, frame_rate, names, self.encode.notes)
 
-    def _open(self, recipe: Recipe) -> Any:
-        self.envs.append(first := _make(recipe))
-        can_render = "rgb_array" in first.metadata.get("render_modes", [])
-        if recipe.render and can_render and first.render_mode != "rgb_array":
-            self.envs.pop().close()
-            self.envs.append(_make(recipe, render_mode="rgb_array"))
-        for _ in range(recipe.num_envs - 1):
-            try:
-                self.envs.append(_make(recipe))
-            except Exception as error:
-                error.add_note("If the env can be open only once, use --num-envs 1.")
-                raise
-            if self.envs[-1].unwrapped is self.envs[0].unwrapped:
-                raise UserError("--env-id gives the same object each time: make a new env in it")
-        return self.envs[0]
+    def open(self, recipe: Recipe) -> None:
+        try:
+            for _ in range(recipe.num_envs):
+                self.envs.append(gym.make(gym.registry[recipe.env_id], disable_env_checker=True))
+        except (gym.error.Error, ImportError) as error:
+            from ..extras.own_envs import explained
 
-    def check(self) -> None:
-        if not self._is_stock:
-            _own_envs().try_a_step(self.envs[0], self._encode, self._spec)
+            raise explained(error, recipe.env_id) from error
+
+    def make_encoder(self, space: Any, reading: Reading, actions: dict[str, Any]) -> Any:
+        is_image = len(space.shape or ()) > 1
+        return make_encoder(space, reading, actions) if is_image else Encoder(space)
 
     def reset(self, seeds: list[int]) -> np.ndarray:
         self._elapsed = [0] * len(self.envs)
-        self._obs = np.stack([self._start(index, seed=seed) for index, seed in enumerate(seeds)])
-        return self._obs
+        self.obs = np.stack([self._start(index, seed=seed) for index, seed in enumerate(seeds)])
+        return self.obs
 
     def send(self, actions: np.ndarray) -> None:
         space, actions = self._action_space, actions.astype(self._action_space.dtype)
-        self._actions: Any = actions if self._spec.discrete else actions.clip(space.low, space.high)
-        if isinstance(space, gym.spaces.Discrete):
-            self._actions = actions.tolist()
+        if isinstance(space, gym.spaces.Box):
+            actions = actions.clip(space.low, space.high)
+        self._actions: Any = actions.tolist() if isinstance(space, gym.spaces.Discrete) else actions
 
     def recv(self) -> Outcome:
         rows = []
@@ -94,25 +64,19 @@ class GymEnvs:
             raw, reward, terminated, truncated, info = env.step(action)
             self._elapsed[index] += 1
             done = bool(terminated or truncated)
-            obs = next_obs = self._encode(raw, info, self._elapsed[index], final=done)
+            obs = next_obs = self.encode(raw, info, self._elapsed[index], final=done)
             if done:
                 info = dict(info or {})  # the reset may reuse it
                 obs = self._start(index)
             reward = reward if isinstance(reward, float) else np.asarray(reward, float).item()
             rows.append((obs, next_obs, reward, bool(terminated), done, info))
         all_obs, all_next_obs, rewards, ends, dones, infos = zip(*rows, strict=True)
-        self._obs, score = np.array(all_obs), np.array(rewards)
-        last = np.array(all_next_obs) if any(dones) else self._obs
-        return Outcome(self._obs, last, score, score, np.array(ends), np.array(dones), list(infos))
+        self.obs, score = np.array(all_obs), np.array(rewards)
+        last = np.array(all_next_obs) if any(dones) else self.obs
+        return Outcome(self.obs, last, score, score, np.array(ends), np.array(dones), list(infos))
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(self.envs[0], *args)
-
-    def doubts(self) -> dict[str, str]:
-        return self._encode.doubts() | ({} if self._is_stock else _own_envs().doubts(self.envs[0]))
-
-    def render(self) -> np.ndarray:
-        return _own_envs().picture(self.envs[0], self._obs[0])
 
     def close(self) -> None:
         with ExitStack() as stack:  # one that fails to close keeps no other open
@@ -121,4 +85,4 @@ class GymEnvs:
 
     def _start(self, index: int, **seed: int) -> np.ndarray:
         self._elapsed[index] = 0
-        return self._encode(*self.envs[index].reset(**seed), 0)
+        return self.encode(*self.envs[index].reset(**seed), 0)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..device import to_device
 from ..errors import RunError
-from ..spaces import channels_last
-from .backend import Backend, Recipe
+from ..spaces import Reading, channels_last
+from .backend import Recipe
 
 
 def is_atari(env_id: Any) -> bool:
@@ -27,16 +27,23 @@ def is_atari(env_id: Any) -> bool:
     return find_protocol(env_id, {}) is not None
 
 
+def _is_stock(recipe: Recipe) -> bool:
+    entry = str(getattr(gym.registry.get(str(recipe.env_id)), "entry_point", ""))
+    changed = recipe.env_kwargs or recipe.wrappers or recipe.reading[:3] != Reading()[:3]
+    return entry.startswith("gymnasium.") and not (changed or recipe.render)
+
+
 # Each backend's module and class. The first whose test a recipe passes is imported.
 _BACKENDS: dict[tuple[str, str], Callable[[Recipe], bool]] = {
     (".atari", "Emulators"): lambda recipe: is_atari(recipe.env_id),
     ("..extras.unity.scene", "Scene"): lambda recipe: str(recipe.env_id).startswith("unity:"),
     ("..extras.workers", "Workers"): lambda recipe: recipe.workers > 0,
-    (".gym_envs", "GymEnvs"): lambda recipe: True,
+    (".gym_envs", "GymEnvs"): _is_stock,
+    ("..extras.own_envs", "OwnEnvs"): lambda recipe: True,
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Step:
     """What one action in each env led to. Observations are on the device, the rest on the host."""
 
@@ -57,7 +64,7 @@ class Envs:
         """The options are the fields of `Recipe`."""
         recipe = Recipe(env_id, **{name: x for name, x in options.items() if x is not None})
         module, name = next(place for place, serves in _BACKENDS.items() if serves(recipe))
-        self.backend: Backend = getattr(importlib.import_module(module, __package__), name)(recipe)
+        self.backend: Any = getattr(importlib.import_module(module, __package__), name)(recipe)
         self.facts, self.device = self.backend.facts, torch.device(device)
         self.spec, self.protocol = self.facts.spec, self.facts.protocol
         self.num_envs = self.facts.fixed_flags.get("num_envs", recipe.num_envs)
@@ -101,16 +108,8 @@ class Envs:
         returns, lengths = self.returns + score, self._lengths + 1
         self.returns, self._lengths = returns * ~done, lengths * ~done
         tensor = self._tensor(obs)
-        return Step(
-            obs=tensor,
-            next_obs=tensor if next_obs is obs else self._tensor(next_obs),
-            reward=reward,
-            terminal=terminal,
-            done=done,
-            episode_return=returns,
-            episode_length=lengths,
-            info=info,
-        )
+        next_tensor = tensor if next_obs is obs else self._tensor(next_obs)
+        return Step(tensor, next_tensor, reward, terminal, done, returns, lengths, info)
 
     def step(self, actions: Tensor) -> Step:
         self.send(actions)
@@ -118,8 +117,7 @@ class Envs:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(env, *args)` on the first Gymnasium env, in whichever process holds it."""
-        backend: Any = self.backend
-        return self._wait_for(backend.call, function, *args)
+        return self._wait_for(self.backend.call, function, *args)
 
     def close(self) -> None:
         turn, self._next_call = self._next_call, "nothing"

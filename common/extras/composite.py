@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..errors import RunError, UserError
+from ..errors import RunError, UserError, first_line
 from ..spaces.observations import Encoder, Reading, describe_space
 from .images import find_image
 
@@ -32,6 +32,38 @@ def _leaves(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
 
 def _name_of(path: tuple[Any, ...]) -> str:
     return "observation" + "".join(f"[{key!r}]" for key in path) if path else "an observation"
+
+
+class _Vector(Encoder):
+    """It names an observation that doesn't fit its space, and notices what float32 loses."""
+
+    def __init__(self, space: gym.Space[Any], name: str) -> None:
+        super().__init__(space)
+        self._name, self._calls = name, 0
+        self._least, self._most = np.full(self.shape, np.inf), np.full(self.shape, -np.inf)
+
+    def __call__(self, obs: Any, *_: Any, final: bool = False) -> np.ndarray:
+        try:
+            flat = super().__call__(obs)
+        except (LookupError, TypeError, ValueError) as error:
+            raise UserError(
+                f"the env gave {self._name} that doesn't fit {self.space} ({first_line(error)}): "
+                "make them agree"
+            ) from error
+        self._calls += 1
+        if self._calls < 200 or self._calls % 101 == 0:  # looking costs more than the copy
+            is_box = isinstance(self.space, gym.spaces.Box)
+            exact = np.ravel(obs if is_box else gym.spaces.flatten(self.space, obs))
+            self._least, self._most = np.fmin(self._least, exact), np.fmax(self._most, exact)
+        return flat
+
+    def doubts(self) -> dict[str, str]:
+        with np.errstate(invalid="ignore"):
+            span, size = self._most - self._least, abs(self._most)
+        blurred = size[(size > 2**24) & (span > 0) & (span < size / 2**18)]
+        advice = "that float32 can't tell apart: subtract their offset in the env"
+        doubt = f"{self._name} has values near {blurred.max(initial=0):.0f} {advice}"
+        return {self._name: doubt} if blurred.size else {}
 
 
 class CompositeEncoder:
@@ -57,13 +89,13 @@ class CompositeEncoder:
         pixels = () in images and not extra and reading.images != "none"
         self._flattened: list[str] = []
         if pixels or (images and reading.images == "packed"):
-            rest = {x: Encoder(leaf, _name_of(x)) for x, leaf in leaves.items() if x not in images}
+            rest = {x: _Vector(leaf, _name_of(x)) for x, leaf in leaves.items() if x not in images}
             self._parts = images | rest
         elif () in images and reading.images == "alone":
             raise UserError("this script can't add --time-feature to images: use a2c or ppo")
         else:
             self._flattened, images = list(map(_name_of, images)), {}
-            self._parts = {(): Encoder(space, _name_of(()))}
+            self._parts = {(): _Vector(space, _name_of(()))}
         self._whole = None if extra else self._parts.get(())
         self.notes = []  # how it reads them, for the start of a run
         for path, grid in grids.items():

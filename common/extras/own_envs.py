@@ -1,6 +1,7 @@
 """Any env but a stock one as it is: making it from an id, class or factory, and wrapping it."""
 
 import ast
+import dataclasses
 import importlib
 import inspect
 import io
@@ -15,9 +16,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..envs.gym_envs import layers
+from ..envs.backend import Recipe
+from ..envs.gym_envs import GymEnvs, layers
 from ..errors import UserError, first_line, missing_extra
-from ..spaces import Spec
+from ..spaces import Reading, Spec, make_encoder
 from .teams import Team
 
 OLD_API = (
@@ -25,6 +27,50 @@ OLD_API = (
     "(obs, info) and step five values, or wrap it with shimmy"
 )
 _ROBOTICS = r"(Fetch|Hand|AdroitHand|PointMaze|AntMaze|FrankaKitchen)\w*-v\d"
+
+
+class OwnEnvs(GymEnvs):
+    """Envs that are checked and explained, since nothing about them is known."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        first, facts = self.envs[0], self.facts
+        if recipe.render and first.render_mode != "rgb_array" and not facts.spec.pixels:
+            self.close()
+            raise UserError("the env has no rgb_array render mode, so it can't be shown")
+        if isinstance(team := first.unwrapped, Team):
+            spec = dataclasses.replace(facts.spec, extras={"team": team.sizes})
+            note = f"Scores are the mean of {len(team.sizes)} agents'"
+            facts = facts._replace(spec=spec, notes=[*facts.notes, note])
+        self.facts = facts._replace(may_hang=True)
+
+    def open(self, recipe: Recipe) -> None:
+        env_id, kwargs, wrappers = recipe.env_id, recipe.env_kwargs, recipe.wrappers
+        self.envs.append(first := make_env(env_id, kwargs, wrappers))
+        can_render = "rgb_array" in first.metadata.get("render_modes", [])
+        if recipe.render and can_render and first.render_mode != "rgb_array":
+            self.envs.pop().close()
+            self.envs.append(make_env(env_id, kwargs | {"render_mode": "rgb_array"}, wrappers))
+        for _ in range(recipe.num_envs - 1):
+            try:
+                self.envs.append(make_env(env_id, kwargs, wrappers))
+            except Exception as error:
+                error.add_note("If the env can be open only once, use --num-envs 1.")
+                raise
+            if self.envs[-1].unwrapped is self.envs[0].unwrapped:
+                raise UserError("--env-id gives the same object each time: make a new env in it")
+
+    def make_encoder(self, space: Any, reading: Reading, actions: dict[str, Any]) -> Any:
+        return make_encoder(space, reading, actions)
+
+    def check(self) -> None:
+        _try_a_step(self.envs[0], self.encode, self.facts.spec)
+
+    def doubts(self) -> dict[str, str]:
+        return self.encode.doubts() | _doubts(self.envs[0])
+
+    def render(self) -> np.ndarray:
+        return _picture(self.envs[0], self.obs[0])
 
 
 @contextmanager
@@ -88,10 +134,10 @@ def _make_registered(env_id: str, env_kwargs: dict[str, Any]) -> gym.Env[Any, An
             warnings.simplefilter("ignore", DeprecationWarning)
             return gym.make(env_id, **{"disable_env_checker": True, **env_kwargs})
     except (gym.error.Error, ImportError, TypeError) as error:
-        raise _explained(error, env_id) from error
+        raise explained(error, env_id) from error
 
 
-def _explained(error: Exception, env_id: str) -> Exception:
+def explained(error: Exception, env_id: str) -> Exception:
     """What stopped `gym.make`, as a user's mistake if it is one."""
     if isinstance(error, TypeError):
         return UserError(OLD_API) if "gymnasium.Env" in str(error) else error
@@ -174,7 +220,7 @@ def make_env(
     return env
 
 
-def try_a_step(env: Any, encode: Any, spec: Spec) -> None:
+def _try_a_step(env: Any, encode: Any, spec: Spec) -> None:
     """Refuse an env that breaks Gymnasium's API or its own spaces."""
     with explaining_clashes():
         try:
@@ -218,7 +264,7 @@ def import_path(factory: Any) -> str:
     return f"{factory.__module__}:{name}{'()' * is_an_id}"
 
 
-def doubts(env: Any) -> dict[str, str]:
+def _doubts(env: Any) -> dict[str, str]:
     kinds = gym.wrappers.NormalizeReward | gym.wrappers.NormalizeObservation
     return {
         name: f"{name}'s statistics start afresh in each env and are not saved, which spoils "
@@ -227,7 +273,7 @@ def doubts(env: Any) -> dict[str, str]:
     }
 
 
-def picture(env: Any, obs: np.ndarray) -> np.ndarray:
+def _picture(env: Any, obs: np.ndarray) -> np.ndarray:
     """What the env renders, or else the last plane of its image."""
     if env.render_mode != "rgb_array":
         return obs[-1]

@@ -45,8 +45,6 @@ class Team(gym.Env[np.ndarray, np.ndarray]):
                 )
         size = gym.spaces.flatdim
         self.sizes = tuple((size(self._seen[x]), size(self._moves[x])) for x in self.names)
-        self.spec_extras = {"team": self.sizes}  # each agent's features and actions, in order
-        self.reading_notes = [f"Scores are the mean of {len(self.names)} agents'"]
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (sum(x for x, _ in self.sizes),))
         joined: Any = gym.spaces.flatten_space(gym.spaces.Tuple(self._moves.values()))
         self.action_space = joined

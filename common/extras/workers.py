@@ -1,7 +1,7 @@
 """The backend for --env-workers: Gymnasium's envs, shared out among processes.
 
 Gymnasium's own AsyncVectorEnv takes a process for each env, and loses final observations that an
-env overwrites, so each worker here steps a `GymEnvs`.
+env overwrites, so each worker here steps a `OwnEnvs`.
 """
 
 import atexit
@@ -23,9 +23,9 @@ import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from ..envs.backend import Facts, Outcome, Recipe
-from ..envs.gym_envs import GymEnvs
 from ..errors import RunError, UserError, first_line
 from ..randomness import seed_generators
+from .own_envs import OwnEnvs
 
 
 def _end_with_parent() -> None:
@@ -46,7 +46,7 @@ def _serve(pipe: Any, recipe: bytes, own: dict[str, Any], seed: int) -> None:
     seed_generators(seed)
     envs = None
     try:
-        envs = GymEnvs(pickle.loads(recipe).fn._replace(**own))
+        envs = OwnEnvs(pickle.loads(recipe).fn._replace(**own))
         pipe.send(envs.facts)
         while request := pipe.recv():
             method, *args = request

@@ -70,7 +70,9 @@ class Run(Generic[ArgsT]):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
             if error:
-                self._leave(error)
+                from .leaving import leave
+
+                leave(self, error)
         finally:
             self._cleanup.__exit__(kind, error, traceback)
         explain_no_memory(error)
@@ -100,7 +102,11 @@ class Run(Generic[ArgsT]):
         self.meter.start_from(saved)
         self.saved_step, self._saved_minutes = saved.get("step"), self.meter.minutes
         self.folder: Path = share_from_leader(self._open_folder)
-        self._cleanup.enter_context(self.stop.catching_signals(self._leave))
+        self.stop.catch_signals(self._cleanup)
+        if self.envs.facts.may_hang:
+            from ..extras.watchdog import watch_for_hangs
+
+            watch_for_hangs(self, self._cleanup)
         if not saved:
             self.save()  # so that even a run killed at once can resume
         return self.envs.reset(seed=(self.args.seed, TRAINING, process_rank(), self.step))
@@ -179,8 +185,3 @@ class Run(Generic[ArgsT]):
         self.files = Folder(self.setup, self.meter, self._cleanup)
         self._evaluator = Evaluator(self, self.files)
         return self.files.path
-
-    def _leave(self, error: BaseException) -> None:
-        from .leaving import leave
-
-        leave(self, error)

@@ -5,11 +5,10 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
@@ -130,13 +129,9 @@ class Meter:
             say(f"warning: {message}")
 
     def figures(self, infos: list[Any], group: str) -> dict[str, float]:
-        """From episodes' last infos, the mean of each wanted KEY, and of each KEY/PART."""
-        figures, wanted = {}, ("is_success", "episodic_return", *self._args.log_info)
-        for key in dict.fromkeys(key for info in infos for key in info or ()):
-            if key in wanted or str(key).split("/")[0] in wanted:
-                with suppress(TypeError, ValueError):  # it is not one number
-                    values = (np.asarray(info[key]).item() for info in infos if key in (info or ()))
-                    figures[f"{group}/{key}"] = fmean(map(float, values))
-        for key in (key for key in self._args.log_info if f"{group}/{key}" not in figures):
-            self.warn(f"--log-info: an episode's last info has no number under {key!r}")
-        return figures
+        """The env's own figures, from episodes' last infos."""
+        if not (any(infos) or self._args.log_info):
+            return {}
+        from ..extras.infos import figures
+
+        return figures(infos, group, self._args.log_info, self.warn)

@@ -1,13 +1,10 @@
 """Why a run should stop. A signal is held until the run can save, unless an env hangs."""
 
 import math
-import os
 import signal
-import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from statistics import fmean
 
 from ..distributed import process_count, torchrun
@@ -16,8 +13,8 @@ from ..flags import RunArgs
 from .meter import Meter
 
 _REASONS = ("", "max_minutes", "stop_at_train_return", "on_evaluation", "stop_at_return")
-_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-_PATIENCE = 3.0  # seconds that a signal waits for an env
+SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+PATIENCE = 3.0  # seconds that a signal waits for an env
 
 
 class Stop:
@@ -49,39 +46,17 @@ class Stop:
         self.reason = _REASONS[reason]
         return number, bool(any_saves)
 
-    @contextmanager
-    def catching_signals(self, leave: Callable[[BaseException], None]) -> Iterator[None]:
-        """`leave` saves, if an env is stuck where Python can't interrupt it."""
-        with ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in _SIGNALS:
-                    if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-                        stack.callback(signal.signal, number, signal.signal(number, self._note))
-                bell, ear = socket.socketpair()  # which hears a signal before any handler runs
-                stack.enter_context(bell).setblocking(False)
-                stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(bell.fileno()))
-                stack.callback(setattr, self, "leaving", True)
-                threading.Thread(target=self._watch, args=(ear, leave), daemon=True).start()
-            yield
+    def catch_signals(self, stack: ExitStack) -> None:
+        """Until `stack` closes. A hang-up that is ignored, as under nohup, stays so."""
+        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, self._note))
 
     def _note(self, number: int, _: object) -> None:
         again, self.signal = self.signal == number == signal.SIGINT, number
-        if not self.leaving and (again or self.env_wait > _PATIENCE):
+        if not self.leaving and (again or self.env_wait > PATIENCE):
             self.leaving = self.env_wait > 0  # elsewhere, a second Ctrl-C doesn't wait for a save
             raise exit_by_signal(number)
-
-    def _watch(self, ear: socket.socket, leave: Callable[[BaseException], None]) -> None:
-        with ear:
-            heard = (byte[0] for byte in iter(lambda: ear.recv(1), b""))
-            number = next((x for x in heard if x in _SIGNALS), 0)
-            while number and not self.leaving and self.env_wait <= _PATIENCE:
-                time.sleep(0.1)
-        if number and not self.leaving:
-            os.kill(os.getpid(), number) if os.name == "posix" else signal.raise_signal(number)
-            time.sleep(_PATIENCE)
-            if not self.leaving:
-                leave(exit_by_signal(number))
-                os._exit(128 + number)
 
 
 def exit_by_signal(number: int) -> BaseException:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import UserError, first_line
+from ..errors import UserError
 from .spec import Spec
 
 
@@ -32,45 +32,18 @@ class Reading(NamedTuple):
 class Encoder:
     """Anything of a fixed size, as flat float32. A Discrete becomes one-hot."""
 
-    def __init__(self, space: gym.Space[Any], name: str = "an observation") -> None:
-        self._space, self._name, self._calls = space, name, 0
+    def __init__(self, space: gym.Space[Any]) -> None:
+        self.space, self.notes, self._is_box = space, list[str](), isinstance(space, gym.spaces.Box)
         self.shape: tuple[int, ...] = (int(gym.spaces.flatdim(space)),)
-        self._least, self._most = np.full(self.shape, np.inf), np.full(self.shape, -np.inf)
-        self._is_box, self.notes = isinstance(space, gym.spaces.Box), list[str]()
         self.fields = {"obs_shape": self.shape, "space": describe_space(space)}  # of `Spec`
 
     def __call__(self, obs: Any, *_: Any, final: bool = False) -> np.ndarray:
-        try:
-            obs = obs if self._is_box else gym.spaces.flatten(self._space, obs)
-            flat = np.array(obs, np.float32).reshape(self.shape)  # a copy: the env may reuse it
-        except (LookupError, TypeError, ValueError) as error:
-            raise UserError(
-                f"the env gave {self._name} that doesn't fit {self._space} ({first_line(error)}): "
-                "make them agree"
-            ) from error
-        self._calls += 1
-        if self._calls < 200 or self._calls % 101 == 0:  # looking costs more than the copy
-            exact = np.ravel(obs)
-            self._least, self._most = np.fmin(self._least, exact), np.fmax(self._most, exact)
-        return flat
-
-    def doubts(self) -> dict[str, str]:
-        with np.errstate(invalid="ignore"):
-            span, size = self._most - self._least, abs(self._most)
-        blurred = size[(size > 2**24) & (span > 0) & (span < size / 2**18)]
-        advice = "that float32 can't tell apart: subtract their offset in the env"
-        doubt = f"{self._name} has values near {blurred.max(initial=0):.0f} {advice}"
-        return {self._name: doubt} if blurred.size else {}
+        flat = obs if self._is_box else gym.spaces.flatten(self.space, obs)
+        return np.array(flat, np.float32).reshape(self.shape)  # a copy: the env may reuse it
 
 
 def make_encoder(space: gym.Space[Any], reading: Reading, actions: Mapping[str, Any]) -> Any:
-    """An `Encoder` for a plain vector or a Discrete, and an extra's for anything more.
-
-    `actions` has the fields of `Spec` that the action space sets, for a mask.
-    """
-    plain = isinstance(space, gym.spaces.Box | gym.spaces.Discrete) and len(space.shape or ()) < 2
-    if plain and reading[:3] == Reading()[:3]:
-        return Encoder(space)
+    """One that checks, and takes any space. A mask needs the `actions`' fields of `Spec`."""
     from ..extras.composite import CompositeEncoder
 
     return CompositeEncoder(space, reading, actions)

@@ -12,15 +12,15 @@ from .spec import Spec
 class _Moments(nn.Module):
     """The mean and variance of all batches so far, over all processes. Batches are equally big."""
 
-    def __init__(self, shape: tuple[int, ...], *, has_variance: bool = True) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.batches, self.mean = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(1, *shape))
-        if has_variance:
+        if len(shape) < 2:  # an image has only its mean
             self.variance = nn.Buffer(torch.ones(1, *shape))
 
-    def _add(self, batch: Tensor, *, with_variance: bool = True) -> None:
+    def _add(self, batch: Tensor) -> None:
         mean, share = mean_over_processes(batch.mean(0)), 1 / self.batches.add_(1)
-        if with_variance:
+        if batch.ndim <= 2:
             variance = mean_over_processes((batch - mean).square().mean(0))
             self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
@@ -48,7 +48,7 @@ class Scaler(_Moments):
         size, *sides = spec.obs_shape
         halves = halve and spec.pixels and min(sides) >= 80
         shape = (size, *(side // 2 for side in sides)) if halves else spec.obs_shape
-        super().__init__(shape, has_variance=not spec.pixels)
+        super().__init__(shape)
         self.shape = (size - spec.mask_size, *shape[1:])  # a mask is no input
         self.spec, self.standardise, self.halves, self.warm_up = spec, standardise, halves, warm_up
         self.pixel_gain = 1 / 64 if standardise else 1 / 255

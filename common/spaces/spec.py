@@ -71,18 +71,11 @@ def describe_actions(space: gym.Space[Any]) -> dict[str, Any]:
     if isinstance(space, gym.spaces.MultiBinary):
         space = gym.spaces.MultiDiscrete(np.full(space.shape, 2))
     if isinstance(space, gym.spaces.MultiDiscrete):
-        return {
-            "num_actions": int(space.nvec.sum()),
-            "branches": tuple(space.nvec.ravel().tolist()),
-            "action_shape": space.shape,
-            "action_low": tuple(space.start.ravel().tolist()),
-        }
+        sizes, starts = (tuple(x.ravel().tolist()) for x in (space.nvec, space.start))
+        choices = {"num_actions": sum(sizes), "branches": sizes}
+        return choices | {"action_shape": space.shape, "action_low": starts}
     if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
-        return {
-            "num_actions": space.low.size,
-            "discrete": False,
-            "action_shape": space.shape,
-            "action_low": tuple(space.low.ravel().tolist()),
-            "action_high": tuple(space.high.ravel().tolist()),
-        }
+        low, high = (tuple(x.ravel().tolist()) for x in (space.low, space.high))
+        bounds = {"action_shape": space.shape, "action_low": low, "action_high": high}
+        return bounds | {"num_actions": len(low), "discrete": False}
     raise UserError(f"no script serves {space} actions: wrap them as Discrete or a float Box")

@@ -218,7 +218,7 @@ class Scene:
         # The editor has one scene, so it is evaluated only once training is over.
         fixed = {"num_envs": len(self.teams)} | ({"eval_every": 0} if in_editor else {})
         notes = [note, *self._encode.notes]
-        self.facts = Facts(spec, False, 50, names, notes, None, fixed, in_editor)
+        self.facts = Facts(spec, False, 50, names, notes, None, fixed, in_editor, may_hang=True)
 
     def _observe(
         self, agents: list[Any], team: list[_Seat], elapsed: int, *, final: bool = False

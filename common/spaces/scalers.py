@@ -71,7 +71,7 @@ class Scaler(_Moments):
 
     def update(self, obs: Tensor) -> None:
         if self.standardise:
-            self._add(self.shrink(obs).float(), with_variance=not self.spec.pixels)
+            self._add(self.shrink(obs).float())
             if not self.spec.pixels:
                 self._set_gains()
 

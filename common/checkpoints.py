@@ -28,9 +28,9 @@ def load_agent(
     path: str | Path, agent_class: Callable[[Spec, ArgsT], _AgentT], args_class: type[ArgsT]
 ) -> _AgentT:
     """The agent in a `.pt` file, or a run folder's last one: on the CPU, frozen, in eval mode."""
-    from .loading import rebuild_agent
+    from .loading import read_checkpoint, rebuild_agent
 
-    return rebuild_agent(path, agent_class, args_class)
+    return rebuild_agent(read_checkpoint(path, args_class.algo), path, agent_class, args_class)
 
 
 @contextmanager

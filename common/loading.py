@@ -18,8 +18,8 @@ from .spaces import Spec, prepare_obs
 from .traits import check_values
 
 
-def rebuild_agent(path: str | Path, agent_class: Any, args_class: Any) -> Any:
-    saved, known = read_checkpoint(path, args_class.algo), flag_values(args_class())
+def rebuild_agent(saved: Any, path: str | Path, agent_class: Any, args_class: Any) -> Any:
+    known = flag_values(args_class())
     flags = {name: value for name, value in saved["args"].items() if name in known}
     spec, args = Spec(**saved["spec"]), args_class(**check_values(args_class, flags))
     with torch.random.fork_rng(devices=[]):

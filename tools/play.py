@@ -97,7 +97,7 @@ def play(options: Options) -> list[float]:
     saved = read_checkpoint(path)
     flags, spec = env_flags(options, saved), Spec(**saved["spec"])
     options.window &= not flags["env_id"].startswith("unity:")  # its player has a window of its own
-    agent, watching = load_run(path, options.script), wants_pictures(options)
+    agent, watching = load_run(path, options.script, saved=saved), wants_pictures(options)
     env_id, seed = flags["env_id"], flags["seed"] if options.seed is None else options.seed
     epsilon = flags.get("eval_epsilon", 0.0) if options.epsilon is None else options.epsilon
     episodes = options.episodes or (1 if watching else flags["eval_episodes"])

@@ -164,7 +164,7 @@ def record(options: Options) -> list[float]:
     saved = read_checkpoint(options.run)
     typed = {} if options.seed is None else {"seed": options.seed}
     flags = run_flags(options.run, saved, typed, trust=options.trust)
-    agent, spec = load_run(options.run, options.script), Spec(**saved["spec"])
+    agent, spec = load_run(options.run, options.script, saved=saved), Spec(**saved["spec"])
     torch.set_num_threads(1)
     with closing(open_envs(flags, 1, reading=Reading.of(spec))) as envs:
         if envs.spec != spec:

@@ -45,6 +45,7 @@ class Outcome(NamedTuple):
     terminal: np.ndarray
     done: np.ndarray
     info: Any
+    live: Any = True  # false for an env that rests between two episodes
 
 
 class Backend(Protocol):

@@ -101,11 +101,11 @@ class Envs:
 
     def recv(self) -> Step:
         self._take_turn("recv", "send")
-        obs, next_obs, reward, score, terminal, done, info = self._wait_for(self.backend.recv)
+        obs, next_obs, reward, score, terminal, done, info, live = self._wait_for(self.backend.recv)
         reward = reward.astype(np.float32)
         if not np.isfinite(reward).all():
             raise RunError("the env gave a NaN or an infinity as a reward")
-        returns, lengths = self.returns + score, self._lengths + 1
+        returns, lengths = self.returns + score, self._lengths + live
         self.returns, self._lengths = returns * ~done, lengths * ~done
         tensor = self._tensor(obs)
         next_tensor = tensor if next_obs is obs else self._tensor(next_obs)

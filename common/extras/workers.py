@@ -106,8 +106,8 @@ class Workers:
         self._request([("send", actions[share]) for share in self._shares])
 
     def recv(self) -> Outcome:
-        *arrays, infos = zip(*self._replies(), strict=True)
-        return Outcome._make([*map(np.concatenate, arrays), [x for each in infos for x in each]])
+        *arrays, infos, _ = zip(*self._replies(), strict=True)
+        return Outcome._make([*map(np.concatenate, arrays), sum(infos, []), True])
 
     def call(self, function: Any, *args: Any) -> Any:
         return self._ask_first("call", function, *args)

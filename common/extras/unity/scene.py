@@ -131,7 +131,8 @@ class Scene:
                 "as the observation and the reward: see that no active agent observes only zeros"
             )
         *arrays, infos = zip(*map(self._transition, range(len(self.teams))), strict=True)
-        return Outcome._make([*map(np.array, arrays), list(infos)])
+        live = np.array([not info["absent"] for info in infos])
+        return Outcome._make([*map(np.array, arrays), list(infos), live])
 
     def doubts(self) -> dict[str, str]:
         return self._encode.doubts() | self._doubts

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import RunError, UserError
 
 
-def _channels_come_last(shape: tuple[int, ...]) -> bool:
+def channels_come_last(shape: tuple[int, ...]) -> bool:
     """An end of 4 or less is too short for a side. Else the sides are the more alike pair."""
     if len(shape) != 3:
         return len(shape) == 4 and shape[3] <= shape[1]
@@ -24,7 +24,7 @@ class Image:
 
     def __init__(self, space: gym.spaces.Box, channels: str, name: str) -> None:
         self._declared, self._name = space.shape, name
-        last = _channels_come_last(space.shape) if channels == "auto" else channels == "last"
+        last = channels_come_last(space.shape) if channels == "auto" else channels == "last"
         self._last = last and len(space.shape) > 2
         self.shape = self._planes(space.low).shape
         self._low, self._high = float(space.low.min()), float(space.high.max())

@@ -1,9 +1,9 @@
 """An agent behind the inputs and outputs that Unity ML-Agents expects of a model."""
 
-import math
 from typing import Any
 
 from common.errors import UserError
+from common.extras.images import channels_come_last
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,8 @@ _MODEL_VERSION = 3
 
 def has_channels_last(shape: tuple[int, ...], channels: str) -> bool:
     """Whether a sensor is an image from a player before ML-Agents 3.0, given --channel-order."""
-    if len(shape) != 3:
-        return False
-    if channels in ("first", "last"):
-        return channels == "last"
-    first, middle, last = shape
-    if min(first, last) <= 4:  # too short for a side
-        return last < first
-    return abs(math.log(first / middle)) < abs(math.log(last / middle))  # the sides are more alike
+    chosen = channels in ("first", "last")
+    return len(shape) == 3 and (channels == "last" if chosen else channels_come_last(shape))
 
 
 class UnityModel(nn.Module):

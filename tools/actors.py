@@ -225,7 +225,7 @@ class RayActors:
         """The oldest round that was asked for, or None if the run must stop first."""
         while isinstance(message := self.driver.receive(self.run.stopping), dict):
             for key, warning in message.items():
-                self.run.meter.warn(warning, key)
+                self.run.warn(warning, key)
         return message
 
 
@@ -278,14 +278,20 @@ def conduct(cluster: Cluster, pipe: Any, name: str, flags: dict[str, Any], spec:
             del requests[0]
 
 
+def require_shareable(args: Any) -> None:
+    if args.env_workers or process_count() > 1:
+        raise UserError("actors take the place of --env-workers and torchrun: use --num-actors")
+    if str(args.env_id).startswith("unity:"):
+        raise UserError("actors can't share a Unity scene: train it with the script alone")
+
+
 def with_actors(script: Any) -> tuple[Any, dict[str, Any]]:
     """The script's `Args` and `PRESETS`, with the actors' flags."""
 
     def check(args: Any) -> None:
         script.Args.check(args)
         script.check_flags(args)
-        if args.env_workers or process_count() > 1:
-            raise UserError("actors take the place of --env-workers and torchrun: use --num-actors")
+        require_shareable(args)
         if args.num_actors > args.num_envs:
             raise UserError(
                 f"{args.num_actors} actors can't share {args.num_envs} env(s): lower --num-actors "
@@ -303,22 +309,20 @@ def main(argv: list[str]) -> None:
         print(__doc__)
         return
     script = import_script(name)
-    known = getattr(getattr(script, "Args", None), "__dataclass_fields__", {}).keys()
-    whole = known >= RunArgs.__dataclass_fields__.keys()
+    whole = issubclass(getattr(script, "Args", object), RunArgs)  # which an export's is not
     if not whole or not all(hasattr(script, part) for part in (*BORROWED, "check_flags", "Replay")):
         raise UserError(
-            f"actors can't train {name}: use dqn, c51, qr_dqn, iqn, fqf, mdqn or a copy"
+            f"actors can't train {name}: use dqn, c51, qr_dqn, iqn, fqf, mdqn or a fork"
         )
     args_class, presets = with_actors(script)
 
     def train(args: Any) -> None:
+        require_shareable(args)  # before any env is opened, and by `check` for a run's saved flags
         address = args.address
         words = sys.argv[0].split() if sys.argv[0] == "plainrl actors" else ["python", sys.argv[0]]
         args_class.launcher = (*words, name, *(["--address", address] if address else []))
         # The run saves before Ray is left, which can take long if the cluster is lost.
         with ExitStack() as stack, Run(args, presets, actions="discrete", plays=False) as run:
-            if run.envs.facts.fixed_flags:
-                raise UserError("actors can't share a Unity scene: train it with the script alone")
             learn(script, run, stack.enter_context(closing(RayActors(address, name, run))))
 
     sys.argv[1:] = flags

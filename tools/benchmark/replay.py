@@ -24,8 +24,7 @@ def filled_replay(capacity: int, device: torch.device) -> Replay:
     )
     obs = torch.randint(256, (envs, *SPEC.obs_shape), dtype=torch.uint8, device=device)
     zeros, no = np.zeros(envs, np.float32), np.zeros(envs, bool)
-    step = Step(obs=obs, next_obs=obs, reward=zeros, terminal=no, done=no,
-                episode_return=zeros, episode_length=zeros, info={})  # fmt: skip
+    step = Step(obs=obs, next_obs=obs, reward=zeros, terminal=no, done=no)
     for _ in range(capacity // envs):
         replay.add(obs, torch.zeros(envs, dtype=torch.long, device=device), step)
     return replay

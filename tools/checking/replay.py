@@ -1,7 +1,6 @@
 """A replay of Atari frames, too big for 32-bit indices, and what is sampled from it."""
 
 import itertools
-from typing import Any
 
 from common.envs import Step
 from common.extras.compiling import CompiledUpdate
@@ -11,21 +10,19 @@ from tools.checking import CALLS, Results, copied, prepared
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 _ENVS = 512
 
 
 def step_to(obs: torch.Tensor, reward: np.ndarray, done: np.ndarray) -> Step:
-    unused: dict[str, Any] = dict.fromkeys(["episode_return", "episode_length", "info"])
-    return Step(obs=obs, next_obs=obs, reward=reward, terminal=done, done=done, **unused)
+    return Step(obs=obs, next_obs=obs, reward=reward, terminal=done, done=done)
 
 
 def filled_replay(size: int, device: torch.device) -> Replay:
     """Of `size` bytes, with different frames in every slot, and wrapped once."""
-    spec, rounds = (
-        Spec(obs_shape=(4, 84, 84), num_actions=6, stack=4),
-        max(12, size // 84**2 // _ENVS),
-    )
+    spec = Spec(obs_shape=(4, 84, 84), num_actions=6, stack=4)
+    rounds = max(12, size // 84**2 // _ENVS)
     replay = Replay(
         spec, capacity=rounds * _ENVS, num_envs=_ENVS, gamma=0.9, n_step=3, alpha=1, device=device
     )
@@ -64,4 +61,4 @@ def replay_samples(replay: Replay, device: torch.device, compiled: bool) -> Resu
         return batch
 
     draw = prepared(sample, device, [], compiled)
-    return {"samples": [copied(part) for call in range(CALLS) for part in draw(call / CALLS)]}
+    return {"samples": [copied(x) for i in range(CALLS) for x in tree_leaves(draw(i / CALLS))]}

@@ -34,9 +34,10 @@ class Swing(gym.ObservationWrapper[Any, Any, Any]):
 
 
 def env_for(script: ModuleType) -> Any:
-    """Pong if the script can play it, and else Pendulum."""
-    envs = {"bounded": "Pendulum-v1", "team": "Pendulum-v1", "goals": Swing}
-    return envs.get(script.Args.actions, "Pong")
+    """Pong if the script can play it, and else Pendulum, with goals if it needs them."""
+    if "goals" in script.Args.env_extras:
+        return Swing
+    return "Pendulum-v1" if script.Args.actions == "bounded" else "Pong"
 
 
 def write_demonstrations(folder: Path) -> Path:

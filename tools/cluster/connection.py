@@ -18,6 +18,7 @@ from common.errors import RunError, UserError, first_line, missing_extra
 
 _PATIENCE = 20  # seconds for the cluster's head to answer
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  # loopback, a token
+_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 _HOMES = ("HOME", "USERPROFILE")
 
 
@@ -29,7 +30,7 @@ class Cluster:
         variables = _search_path()  # for Ray's workers
         options: dict[str, Any] = {"address": address, "runtime_env": {"env_vars": variables}}
         with ExitStack() as stack:
-            stack.enter_context(patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0"))
+            stack.enter_context(patch.dict(os.environ, _NO_REPORTS))
             if address is None:
                 options |= {"address": "local", "num_cpus": cores, "num_gpus": 0}
                 variables |= {name: os.environ[name] for name in _HOMES if name in os.environ}

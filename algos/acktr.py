@@ -189,6 +189,8 @@ class KFAC(optim.Optimizer):
     def natural_gradient(self, weight: Tensor, gradient: Tensor) -> Tensor:
         """v, where (S ⊗ A + damping) v = ∇. In the factors' eigenbases that is a division."""
         state, damping = self.state[weight], self.defaults["damping"]
+        if "S vectors" not in state:  # in a kind of layer that `recording` doesn't know
+            return gradient
         left, right = state["S vectors"], state["A vectors"]
         rotated = left.T @ gradient.reshape(len(weight), -1) @ right  # [outputs, inputs]
         scaled = rotated / (state["S values"].outer(state["A values"]) + damping)
@@ -306,7 +308,8 @@ def layer_samples(layer: Any, inputs: Tensor, gradients: Tensor) -> dict[Tensor,
     of_weight = inputs, gradients, size
     if isinstance(layer, nn.LayerNorm):  # its gain is like a bias, with another gradient
         of_weight = bias_samples(gradients * F.layer_norm(inputs, layer.normalized_shape))
-    return {layer.weight: of_weight, layer.bias: (gradients.new_ones(1, 1), gradients, size)}
+    samples = {layer.weight: of_weight, layer.bias: (gradients.new_ones(1, 1), gradients, size)}
+    return {weight: x for weight, x in samples.items() if weight is not None}
 
 
 def bias_samples(gradients: Tensor) -> Samples:

@@ -272,7 +272,7 @@ class Network(nn.Module):
 
     def __init__(self, spec: Spec, actions_in: int, outputs: int, args: Args) -> None:
         super().__init__()
-        self.hidden, width = nn.Sequential(), args.hidden_size
+        self.hidden, width = nn.Sequential(), int(args.hidden_size)  # int refuses a PRESET
         for size in (spec.obs_shape[0] + actions_in, width, width):
             self.hidden.extend(normed_layer(size, width))
         self.output = nn.Linear(width, outputs)

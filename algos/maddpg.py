@@ -251,7 +251,7 @@ class Network(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, args: Args) -> None:
         super().__init__()
-        width = args.hidden_size
+        width = int(args.hidden_size)  # int refuses a PRESET
         self.hidden = nn.Sequential(*normed_layer(inputs, width), *normed_layer(width, width))
         self.output = nn.Linear(width, outputs)
         for weight in self.output.parameters():

@@ -41,6 +41,11 @@ def mostly_slow(*algos):
     return [pytest.param(algo, marks=[] if algo in quick else pytest.mark.slow) for algo in algos]
 
 
+def one_of(*algos):
+    """For code that these share to the letter: the first stands for all, but not for a copy."""
+    return algos if any(word.startswith("--script") for word in sys.argv) else algos[:1]
+
+
 def close(actual, expected, mistake, tolerance=1e-5):
     """Assert equal shapes and values. A failure names the likely mistake."""
     __tracebackhide__ = True
@@ -134,6 +139,15 @@ def train(script, folder="run", **flags):
         flags["wrappers"] = [*flags.get("wrappers", ()), "toy_envs:WithGoals"]
     flags = {"device": "cpu", **brief(allow_blank_demos(script)), **flags}
     return script.train(script.Args(run_dir=str(folder), **flags))
+
+
+def train_briefly(script, folder="run", **flags):
+    """64 steps and a few updates, by default in the counter env."""
+    if "env_id" not in flags:
+        kwargs = {"box": needs_box(script)} | flags.get("env_kwargs", {})
+        flags |= {"env_id": "toy_envs:Counter-v0", "env_kwargs": kwargs}
+    few = flags_of(script, update_epochs=1, num_minibatches=2, discriminator_updates=2)
+    return train(script, folder, **{"total_timesteps": 64} | few | flags)
 
 
 def words(flags):

@@ -187,3 +187,24 @@ class WithGoals(gym.ObservationWrapper):
 
 for env in (Counter, Chain, Bandit, Aim, Corner, Random, Reach):
     gym.register(f"{env.__name__}-v0", env)
+
+
+class ClassIds(gym.Env):
+    """One step. A square in the image holds a class id, and the action with that number earns 1."""
+
+    observation_space, action_space = Box(0, 255, (84, 84), np.uint8), Discrete(4)
+
+    @staticmethod
+    def image(label):
+        return np.pad(np.full((44, 44), label, np.uint8), 20)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.label = self.np_random.integers(4)
+        return self.image(self.label), {}
+
+    def step(self, action):
+        return self.image(self.label), float(action == self.label), True, False, {}
+
+
+gym.register("ClassIds-v0", ClassIds)

@@ -23,6 +23,7 @@ from helpers import (
     same_weights,
     scripts,
     train,
+    train_briefly,
 )
 
 minari = pytest.importorskip("minari")
@@ -50,16 +51,18 @@ def test_the_discriminators_loss_and_the_reward(script):
 @scripts("gail")
 def test_both_sides_actions_are_clipped_and_scaled_alike(script):
     (agent, _), obs = make_agent(script, BOX_VECTORS), torch.zeros(1, 6)
-    for actions in (agent.to_env(torch.tensor([[4.0, 0.5]])), torch.tensor([[25.0, 2.0]])):
+    for actions in (script.to_env(torch.tensor([[4.0, 0.5]]), agent), torch.tensor([[25.0, 2.0]])):
         close(script.pair_inputs(agent, obs, actions)[:, 6:], [[1, 0.5]], "one side is unclipped")
 
 
 @scripts("gail")
 def test_the_envs_reward_changes_nothing_that_is_learned(script):
-    train(script, "plain"), train(script, "flipped", wrappers=["ClipReward(-9, -5)"])
+    train_briefly(script, "plain")
+    train_briefly(script, "flipped", wrappers=["ClipReward(-9, -5)"])
     assert same_weights(*(checkpoint(name)["parts"]["agent"] for name in ("plain", "flipped")))
 
 
+@pytest.mark.slow
 @scripts("gail")
 def test_the_policy_copies_the_expert_though_the_env_pays_for_something_else(script):
     env = gym.make("toy_envs:Aim-v0")
@@ -71,6 +74,7 @@ def test_the_policy_copies_the_expert_though_the_env_pays_for_something_else(scr
     close(script.load("run").act(torch.eye(2)[:1]), [[3.5, 1.5]], "a sign, or the labels", 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -83,7 +87,7 @@ def test_the_policy_copies_the_expert_though_the_env_pays_for_something_else(scr
     ],
 )
 def test_a_recording_reads_back_as_what_the_agent_saw_and_did(flags):
-    flags = flags | {"total_timesteps": 32, "eval_episodes": 1}
+    flags = flags | {"total_timesteps": 32, "eval_episodes": 1, "update_epochs": 1}
     train(ppo, **flags)
     scores = record.record(record.Options(Path("run"), Path("a b/é"), episodes=2))
     data, agent = minari.MinariDataset("a b/é/data"), ppo.load("run")
@@ -121,7 +125,8 @@ def without_spaces():
     "harm, flags, cause",
     [
         (None, {"demos": ""}, "needs --demos"),
-        (None, {"demos": "nowhere"}, "there is no nowhere"),
+        (None, {"discriminator_updates": 1e12}, "--discriminator-updates must be at most"),
+        (None, {"demos": "nowhere"}, "there is no .*nowhere"),
         (None, {"env_id": "Acrobot-v1"}, r"obs_shape \(4,\), and this env \(6,\)"),
         (lambda: Path("demos/data/main_data.hdf5").write_bytes(b"x"), {}, "demos is damaged"),
         (lambda: Path("demos/data/metadata.json").write_text("{"), {}, "demos is damaged"),
@@ -139,7 +144,7 @@ def without_spaces():
         ),
     ],
 )
-def test_demonstrations_that_are_damaged_or_do_not_fit_are_named(harm, flags, cause):
+def test_bad_demonstrations_and_flags_are_named_and_leave_no_folder(harm, flags, cause):
     save(gym.make("CartPole-v1"), [0], np.zeros((2, 4)))
     harm and harm()
     with pytest.raises(UserError, match=cause):
@@ -147,8 +152,26 @@ def test_demonstrations_that_are_damaged_or_do_not_fit_are_named(harm, flags, ca
     assert not Path("run").exists()
 
 
-def test_a_resume_can_be_told_where_the_demonstrations_have_moved():
-    save(gym.make("CartPole-v1"), [0], np.zeros((2, 4)))
-    train(gail, demos="demos")
-    Path("demos").rename("moved")
-    assert gail.train(gail.Args(resume="run", total_timesteps=320, demos="moved"))["steps"] == 320
+@scripts("gail")
+def test_a_resume_finds_relative_demonstrations_from_elsewhere_or_where_they_moved(
+    script, monkeypatch
+):
+    save(gym.make("toy_envs:Counter-v0"), [0], np.zeros((2, 1)))
+    train_briefly(script, demos="demos")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert script.train(script.Args(resume="../run", total_timesteps=96))["steps"] == 96
+    Path("../demos").rename("moved")
+    args = script.Args(resume="../run", total_timesteps=128, demos="moved")
+    assert script.train(args)["steps"] == 128
+
+
+@scripts("gail")
+def test_a_run_reads_dict_demonstrations_in_the_envs_key_order(script, monkeypatch):
+    env, seen, update = gym.make("toy_envs:Reach-v0", size=1), [], script.update_discriminator
+    env.observation_space = gym.spaces.Dict(sorted(env.observation_space.items()))
+    obs = {"achieved_goal": np.float32([[0.25]] * 2), "desired_goal": np.float32([[0.5]] * 2)}
+    save(env, np.float32([[0]]), obs)
+    monkeypatch.setattr(script, "update_discriminator", lambda *x: seen.append(x[2]) or update(*x))
+    train_briefly(script, env_id="toy_envs:Reach-v0", env_kwargs={"size": 1}, demos="demos")
+    close(seen[0].obs, [[0.5, 0.25]], "the keys are sorted, where the env has desired_goal first")

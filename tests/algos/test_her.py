@@ -162,7 +162,7 @@ def test_relabelling_solves_a_sparse_task_at_any_reward_scale(script, kwargs, sh
 @scripts("her")
 def test_relabelled_goals_are_not_outliers_though_the_envs_goal_never_varies(script):
     script.train(script.Args(**brief(script) | {"env_id": Line}, run_dir="run", device="cpu"))
-    scaled = script.load("run").obs_moments.standardise(torch.tensor([[0.2, 0.2], [0.9, 0.9]]))
+    scaled = script.load("run").scaler(torch.tensor([[0.2, 0.2], [0.9, 0.9]]))
     assert scaled[:, 0].abs().max() < 3  # the desired goal's column
 
 

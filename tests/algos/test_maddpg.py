@@ -5,19 +5,30 @@ from pathlib import Path
 from algos import maddpg
 from common.envs import Envs
 from common.errors import UserError
-from common.replay import Batch, Replay
+from common.replay import Batch, Replay, Steps
 from common.spaces import Spec
 from tools import play
 
 import pytest
 import torch
-from helpers import close, make_agent, metric, onnx_actions, scripts, train
+from helpers import (
+    close,
+    make_agent,
+    metric,
+    onnx_actions,
+    random_batch,
+    scripts,
+    train,
+    train_briefly,
+)
 from PIL import Image
-from torch import nn
+from torch import nn, tensor
 
 pytest.importorskip("pettingzoo")
 BOUNDS = {"action_shape": (2,), "action_low": (-1, -1), "action_high": (1, 1)}
-TEAM = Spec(obs_shape=(5,), num_actions=2, discrete=False, team=((2, 1), (3, 1)), **BOUNDS)
+TEAM = Spec(
+    obs_shape=(5,), num_actions=2, discrete=False, extras={"team": ((2, 1), (3, 1))}, **BOUNDS
+)
 LISTENER = "mpe2.simple_speaker_listener_v4:parallel_env"
 
 
@@ -64,17 +75,52 @@ def test_an_actor_sees_only_its_own_and_a_critic_all_unless_independent(script, 
     assert (torch.cat(slopes, 1)[0] != 0).tolist() == reached
 
 
-def test_each_agent_has_its_own_n_step_return_and_its_own_end():
+@scripts("maddpg")
+@pytest.mark.parametrize(
+    "first_alive, runs_on, returns, discounts",
+    [
+        ([1, 1, 1], [1, 1, 1], [3, 30], [0.125, 0.125]),
+        ([1, 0, 1], [1, 1, 1], [2, 30], [0, 0.125]),  # it dies, and is back for the third step
+        ([1, 1, 0], [1, 1, 1], [3, 30], [0, 0.125]),
+        ([1, 1, 0], [1, 0, 1], [2, 20], [0.25, 0.25]),  # a time limit after two steps
+        ([0, 1, 1], [0, 1, 1], [1, 10], [0, 0.5]),  # both at once
+    ],
+)
+def test_an_agents_return_stops_at_its_death_and_everyones_at_a_time_limit(
+    script, first_alive, runs_on, returns, discounts
+):
+    rewards, alive = tensor([[1.0, 2, 4], [10, 20, 40]]).T, tensor([first_alive, [1.0] * 3]).T
+    extras = {"team_outcomes": torch.stack([rewards, alive], 1)[:, None]}
+    steps = Steps(None, None, None, None, tensor(runs_on)[:, None], extras)
+    batch = script.own_returns(random_batch(TEAM, 1), steps, 0.5)
+    close(batch.rewards, [returns], "a return runs on past an end")
+    close(batch.discounts, [discounts], "the discount ignores a short window, or a death")
+
+
+@scripts("maddpg")
+def test_the_paper_preset_clips_gradients_at_a_half(script):
+    agent, args = make_agent(script, TEAM, preset="paper")
+    before = nn.utils.parameters_to_vector(agent.critic.parameters())
+    loss = 1e4 * script.critic_loss(agent, agent, random_batch(TEAM))[0]
+    script.descend(loss, agent.critic, torch.optim.SGD(agent.critic.parameters(), 1.0), args)
+    after = nn.utils.parameters_to_vector(agent.critic.parameters())
+    close((after - before).norm(), 0.5, "the gradient is not clipped", 1e-3)
+
+
+@scripts("maddpg")
+def test_each_agent_has_its_own_n_step_return_and_its_own_end(script):
     envs = Envs("team_envs:Uneven")
-    assert envs.spec.team == ((1, 1), (3, 2)) and envs.spec.action_low == (0, -3, -3)
-    replay = Replay(envs.spec, capacity=50, num_envs=1, gamma=0.5, n_step=2, by_agent=True)
+    assert envs.spec.extras["team"] == ((1, 1), (3, 2)) and envs.spec.action_low == (0, -3, -3)
+    extras = {"team_outcomes": (2, 2)}
+    replay = Replay(envs.spec, capacity=50, num_envs=1, gamma=0.5, n_step=2, extras=extras)
     obs, actions, steps = envs.reset(seed=0), torch.zeros(1, 3), []
     for _ in range(8):
         steps.append(envs.step(actions))
-        replay.add(obs, actions, steps[-1])
+        replay.add(obs, actions, steps[-1], team_outcomes=script.team_outcomes(steps[-1]))
         obs = steps[-1].obs
     assert steps[3].done and not steps[3].terminal and steps[3].episode_return == (2 + 40) / 2
     batch = replay.sample(200)
+    batch = script.own_returns(batch, replay.steps_from(batch.indices), 0.5)
     rows = torch.cat([batch.obs[:, 1:2], batch.rewards, batch.discounts], 1).unique(dim=0)
     expected = [[0, 1.5, 15, 0, 0.25], [1, 1, 15, 0, 0.25], [2, 0, 15, 0, 0.25], [3, 0, 10, 0, 0.5]]
     close(rows, expected, "the agents' rewards or ends are mixed")
@@ -82,7 +128,7 @@ def test_each_agent_has_its_own_n_step_return_and_its_own_end():
 
 @scripts("maddpg")
 def test_each_agent_follows_its_own_reward(script):
-    flags = {"total_timesteps": 6400, "num_envs": 16, "train_frequency": 16, "batch_size": 64}
+    flags = {"total_timesteps": 4000, "num_envs": 16, "train_frequency": 16, "batch_size": 64}
     train(script, env_id="team_envs:Rivals", hidden_size=32, actor_learning_rate=3e-3, **flags)
     actions = script.load("run").act(torch.tensor([[0.5, 0.5], [-0.5, 0.5]]))
     close(actions, [[0.5, -0.5], [-0.5, -0.5]], "the team's mean reward is learned", 0.2)
@@ -103,9 +149,9 @@ def test_a_team_with_workers_and_time_resumes_plays_films_and_exports():
 
 def test_a_team_of_one_has_its_image_flattened_and_is_told(capsys):
     kwargs = {"actions": "box", "kind": "image", "shape": [3, 12, 10]}
-    train(maddpg, env_id="toy_envs:Random-v0", env_kwargs=kwargs)
+    train_briefly(maddpg, env_id="toy_envs:Random-v0", env_kwargs=kwargs)
     assert "is flattened" in capsys.readouterr().err
-    maddpg.train(maddpg.Args(resume="run", total_timesteps=320))
+    maddpg.train(maddpg.Args(resume="run", total_timesteps=96))
     assert maddpg.load("run").spec.obs_shape == (360,)
 
 

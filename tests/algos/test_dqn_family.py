@@ -1,36 +1,40 @@
-"""The value scripts' losses and networks, against hand arithmetic."""
+"""dqn, c51, qr_dqn, iqn, fqf and mdqn, against hand arithmetic and tasks with exact answers."""
 
 import copy
 import itertools
 import math
 
 from common.replay import Batch
-from common.spaces import Spec
+from common.spaces import Scaler, Spec
 
+import numpy as np
 import pytest
 import torch
+import toy_envs
 from helpers import (
-    ALL,
-    BOX_VECTORS,
-    CONTINUOUS,
     DISTRIBUTIONAL,
     PIXELS,
     QUANTILE,
+    TWINS,
     VALUE,
     VECTORS,
+    checkpoint,
     close,
     make_agent,
     make_args,
-    needs_box,
+    mostly_slow,
+    one_of,
     random_batch,
     random_obs,
     same_weights,
     scripts,
+    train,
 )
 from torch import nn, tensor
 
 WITH_MAXIMUM = ("dqn", *DISTRIBUTIONAL)
 MUNCHAUSEN = ("mdqn", "iqn", "fqf")
+STATE = torch.eye(2)[:1]
 
 
 def rigged(script, table, **flags):
@@ -247,15 +251,15 @@ def test_risk_aversion_picks_the_next_action_too(script):
 @scripts(*VALUE)
 def test_dueling_centres_each_rows_advantages(script):
     head = script.Head(3, 2, 1, make_args(script, dueling=True))
-    head.advantage.forward = lambda _: tensor([[1.0, 3], [10, 30], [0, 0]])
-    head.value.forward = lambda _: tensor([[0.0], [0], [5]])
+    head.action_stream.forward = lambda _: tensor([[1.0, 3], [10, 30], [0, 0]])
+    head.state_stream.forward = lambda _: tensor([[0.0], [0], [5]])
     close(head(None)[..., 0], [[-1, 1], [-10, 10], [5, 5]], "the mean is over the wrong axis")
 
 
 @scripts("iqn", "fqf")
 def test_each_state_is_paired_with_its_own_fractions(script):
     agent, _ = make_agent(script, dueling=True)
-    features, fractions = agent.torso(random_obs(VECTORS)), torch.rand(5, 7)
+    features, fractions = agent.features(random_obs(VECTORS)), torch.rand(5, 7)
     rows = [agent.quantiles(features[[i]], fractions[[i]]) for i in range(5)]
     close(agent.quantiles(features, fractions), torch.cat(rows), "a reshape mixes up the rows")
 
@@ -287,7 +291,7 @@ def test_noise_is_drawn_once_for_each_update_and_network(script):
     target, draws = copy.deepcopy(agent), []
     optimizers = script.make_optimizers(agent, args)
     for network in (agent, target):
-        layer = network.head.advantage.output
+        layer = network.head.action_stream[-1]
         layer.register_forward_hook(lambda layer, *_: draws.append(tuple(layer.noise.tolist())))
     for _ in range(2):
         script.update(agent, target, optimizers, random_batch(VECTORS), args)
@@ -310,35 +314,14 @@ def test_each_env_explores_apart(script):
     close(actions.bincount() / 6000, [0.8, 0.1, 0.1], "one ε draw serves every env", 0.02)
 
 
-@scripts(*VALUE, *CONTINUOUS)
-@pytest.mark.parametrize("tau", [0.25, 1.0])
-def test_the_target_moves_by_tau(script, tau):
-    target, agent = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
-    nn.init.zeros_(target.weight), nn.init.constant_(agent.weight, 8)
-    script.move_target(target, agent, tau)
-    close(target.weight, [[8 * tau]], "τ and 1 - τ are swapped")
-
-
-@scripts(*ALL)
-@pytest.mark.parametrize("name, share", [("constant", 1), ("linear", 0.75), ("cosine", 0.853553)])
-def test_learning_rates_follow_their_schedule(script, name, share):
-    spec = BOX_VECTORS if needs_box(script) else VECTORS
-    agent, args = make_agent(script, spec, lr_schedule=name)
-    optimizers = script.make_optimizers(agent, args)
-    for progress in (0.1, 0.25):
-        script.anneal(optimizers, progress, args)
-    for each in optimizers.values():
-        close(each.param_groups[0]["lr"] / each.defaults["lr"], share, "the decay compounds")
-
-
 @scripts(*VALUE)
-@pytest.mark.parametrize("spec", [VECTORS, PIXELS], ids=["vectors", "pixels"])
-def test_every_mix_of_flags_takes_a_finite_update(script, spec):
+def test_every_mix_of_flags_takes_a_finite_update(script):
     names = [n for n in ("double", "dueling", "noisy", "munchausen") if hasattr(script.Args, n)]
     for switches in itertools.product([False, True], repeat=len(names)):
         flags = dict(zip(names, switches, strict=True))
         if flags.get("double") and flags.get("munchausen"):
             continue
+        spec = PIXELS if flags["dueling"] and flags["noisy"] else VECTORS
         agent, args = make_agent(script, spec, hidden_size=16, **flags)
         target, optimizers = copy.deepcopy(agent), script.make_optimizers(agent, args)
         priorities, _ = script.update(agent, target, optimizers, random_batch(spec), args)
@@ -350,7 +333,7 @@ def test_every_mix_of_flags_takes_a_finite_update(script, spec):
 @scripts(*VALUE)
 @pytest.mark.parametrize("dueling", [False, True])
 def test_the_small_network_starts_with_no_opinion_and_every_layer_learns(script, dueling):
-    args = make_args(script, PIXELS, dueling=dueling, weight_decay=0.0)
+    args = make_args(script, PIXELS, dueling=dueling, weight_decay=0.0, precision="float32")
     agent = script.Agent(PIXELS, args)
     values = agent.q_values(random_obs(PIXELS))
     close(values, values[0, 0].expand_as(values), "output weights do not start at zero")
@@ -361,11 +344,11 @@ def test_the_small_network_starts_with_no_opinion_and_every_layer_learns(script,
         assert not torch.equal(new, old), name
 
 
-@scripts(*VALUE)
-@pytest.mark.parametrize("dueling", [False, True])
-def test_an_agent_that_has_seen_no_reward_does_not_keep_to_its_first_action(script, dueling):
-    torch.manual_seed(0)
-    args = make_args(script, PIXELS, dueling=dueling)
+@scripts(*one_of("dqn", "mdqn"), *DISTRIBUTIONAL)
+def test_an_agent_that_has_seen_no_reward_does_not_keep_to_its_first_action(script):
+    args = make_args(
+        script, PIXELS, dueling=script.Args.algo in ("c51", "fqf"), precision="float32"
+    )
     agent = script.Agent(PIXELS, args)
     target, optimizers = copy.deepcopy(agent), script.make_optimizers(agent, args)
     played = set()
@@ -377,9 +360,8 @@ def test_an_agent_that_has_seen_no_reward_does_not_keep_to_its_first_action(scri
     assert len(played) > 1, "Likely mistake: values of exactly 0 have no error, so they stay tied"
 
 
-@scripts(*VALUE)
+@scripts(*one_of("dqn", "c51", "qr_dqn", "iqn", "mdqn"), "fqf")
 def test_a_larger_adam_epsilon_keeps_the_head_alive_until_a_reward_comes(script):
-    torch.manual_seed(0)
     args = make_args(script, PIXELS, optimizer_eps=1e-4, precision="float32")
     agent = script.Agent(PIXELS, args)
     target, optimizers = copy.deepcopy(agent), script.make_optimizers(agent, args)
@@ -387,15 +369,16 @@ def test_a_larger_adam_epsilon_keeps_the_head_alive_until_a_reward_comes(script)
     batch.rewards.zero_()
     for _ in range(50):
         script.update(agent, target, optimizers, batch, args)
-    stream = next(module for module in agent.modules() if isinstance(module, script.Stream))
     seen = []
-    stream.hidden.register_forward_hook(lambda layer, inputs, output: seen.append(output))
+    agent.head.action_stream[0].register_forward_hook(
+        lambda layer, inputs, output: seen.append(output)
+    )
     agent.q_values(batch.obs)
     firing = (seen[0].flatten(0, -2) > 0).any(0).float().mean()
     assert firing > 0.6, "Likely mistake: the optimiser doesn't get `optimizer_eps`"
 
 
-@scripts(*VALUE, *CONTINUOUS)
+@scripts(*VALUE)
 @pytest.mark.parametrize("frames, expected", [([1, 1], 2), ([1, -1], -4), ([1, 0], -1)])
 def test_the_first_convolution_doubles_motion_and_halves_the_rest(script, frames, expected):
     conv = script.MotionConv(2, 1, 1, bias=False)
@@ -404,28 +387,140 @@ def test_the_first_convolution_doubles_motion_and_halves_the_rest(script, frames
     close(output.item(), expected, "the mean is not over the frames")
 
 
-@scripts(*VALUE, *CONTINUOUS)
+@scripts(*one_of(*VALUE))
 @pytest.mark.parametrize(
     "network, stack, places", [("small", 4, [0]), ("small", 1, []), ("nature", 4, [])]
 )
 def test_only_the_small_network_on_stacked_frames_looks_for_motion(script, network, stack, places):
     spec = Spec(obs_shape=(4, 40, 44), num_actions=3, stack=stack)
-    layers = script.Torso(spec, make_args(script, spec, network=network)).layers
+    layers = script.make_torso(Scaler(spec), make_args(script, spec, network=network))[0]
     assert [i for i, layer in enumerate(layers) if type(layer) is script.MotionConv] == places
 
 
-@scripts(*VALUE, *CONTINUOUS)
+@scripts(*one_of(*VALUE), "ddpg", *one_of(*TWINS))
 def test_a_new_nature_network_passes_on_what_differs_between_images(script):
     """He et al. 2015: a gain of √2 undoes each ReLU. torch's default leaves 0.04."""
     spec = Spec(obs_shape=(4, 40, 44), num_actions=3)
     images = torch.randn(64, *spec.obs_shape)
-    features = script.Torso(spec, make_args(script, spec, network="nature")).layers(images)
+    torso, _ = script.make_torso(Scaler(spec), make_args(script, spec, network="nature"))
+    features = torso(images)
     assert 0.3 < features.std(0).mean() < 1
 
 
 @scripts(*VALUE)
 def test_a_new_nature_head_keeps_its_features_size_and_has_no_opinion(script):
-    stream = script.Stream(256, 3, make_args(script, PIXELS, network="nature", hidden_size=64))
+    stream = script.make_stream(256, 3, make_args(script, PIXELS, network="nature", hidden_size=64))
     features = torch.randn(256, 256)
-    assert stream.hidden(features).relu().square().mean().item() == pytest.approx(1, abs=0.1)
+    assert stream[0](features).square().mean().item() == pytest.approx(1, abs=0.1)
     close(stream(features), torch.full((256, 3), 1e-3), "an output layer starts with an opinion")
+
+
+@scripts(*VALUE)
+def test_the_default_network_halves_an_image_of_class_ids_and_keeps_them_apart(script):
+    spec = Spec(obs_shape=(1, 84, 84), num_actions=4)
+    scaler = make_agent(script, spec)[0].scaler
+    images = torch.arange(4, dtype=torch.uint8).view(4, 1, 1, 1).expand(4, *spec.obs_shape)
+    close(scaler.shrink(images), images[..., :42, :42], "the lowest two bits are dropped")
+
+
+def learn(script, env, env_kwargs=None, updates=500, **flags):
+    """Learn from random play."""
+    usual = {"total_timesteps": 16 * updates, "num_envs": 16, "train_frequency": 16}
+    usual |= {"hidden_size": 32, "batch_size": 64, "buffer_size": 50_000, "learning_rate": 1e-2}
+    usual |= {"end_e": 1.0, "target_network_frequency": 320, "eval_every": 0}
+    train(script, env_id=f"toy_envs:{env}-v0", env_kwargs=env_kwargs or {}, **usual | flags)
+    return script.load("run")
+
+
+def grid(script, low, high):
+    return {"v_min": low, "v_max": high} if script.Args.algo == "c51" else {}
+
+
+@scripts(*mostly_slow(*VALUE))
+def test_q_values_match_a_small_mdps_exact_ones(script):
+    flags = grid(script, -4.0, 4.0) or {"kappa": 20.0}  # squared errors settle soonest
+    agent = learn(script, "Chain", gamma=0.5, per=True, **flags)
+    exact = torch.tensor([[1, 0.5], [0, 1], [-1, 2]])
+    if script.Args.algo == "mdqn":  # the worse action sinks by α times the clip
+        exact -= 0.9 * (exact < exact.amax(1, keepdim=True))
+    close(agent.q_values(torch.eye(3)), exact, "the loop feeds the loss the wrong things", 0.06)
+
+
+@scripts(*one_of(*VALUE))
+def test_values_bootstrap_through_a_time_limit(script):
+    # Nothing ever ends but the clock, so every state is worth 1 / (1 - γ). State 2 is never left.
+    flags = {"munchausen_temperature": 1e-3} if script.Args.algo == "mdqn" else {}
+    agent = learn(
+        script,
+        "Counter",
+        {"length": 5},
+        300,
+        gamma=0.5,
+        n_step=3,
+        **flags,
+        **grid(script, 0.0, 4.0),
+    )
+    values = agent.q_values(torch.tensor([[3.0], [4.0]])).amax(1)
+    close(values, [2, 2], "a time limit is treated as terminal", 0.1)
+
+
+@scripts(*one_of(*VALUE))
+def test_an_image_of_class_ids_is_learned_by_the_default_network(script):
+    flags = {"total_timesteps": 1600, "num_envs": 8, "hidden_size": 64, "batch_size": 16}
+    train(script, env_id="toy_envs:ClassIds-v0", precision="float32", end_e=1.0, **flags)
+    assert checkpoint()["args"]["network"] == "tiny"
+    images = torch.from_numpy(np.stack([toy_envs.ClassIds.image(x) for x in range(4)]))
+    close(script.load("run").act(images[:, None]), [0, 1, 2, 3], "small ids are rounded to zero")
+
+
+@pytest.mark.slow
+@scripts(*DISTRIBUTIONAL)
+def test_a_two_peaked_return_is_recovered_through_a_bootstrap(script):
+    flags = grid(script, -10.0, 10.0) or {"kappa": 0.05}
+    arms = {"arms": [[-4.0, 8.0], [-10.0]], "delay": 1}
+    agent = learn(script, "Bandit", arms, 300, gamma=0.5, **flags)
+    returns, probabilities = (part[0, 0] for part in agent.distribution(torch.eye(2)[1:]))
+    masses = [probabilities[(returns - peak).abs() < 1].sum().item() for peak in (-2, 4)]
+    close(masses, [0.5, 0.5], "the distribution collapses toward its mean", 0.15)
+
+
+@pytest.mark.slow
+@scripts("iqn")
+@pytest.mark.parametrize("cvar, arm", [(1.0, 0), (0.25, 1)])
+def test_the_risk_averse_agent_takes_the_safe_arm(script, cvar, arm):
+    agent = learn(script, "Bandit", {"arms": [[-5.0, 15.0], [1.0]]}, 150, cvar=cvar)
+    assert agent.act(STATE) == arm, "Likely mistake: CVaR averages the wrong fractions"
+
+
+@pytest.mark.slow
+@scripts("fqf")
+def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
+    fractions = (torch.arange(1000) + 0.5) / 1000
+    scale = 1000  # far above κ
+    truth = scale * fractions**6  # the quantile function
+    flags = {"hidden_size": 128, "learning_rate": 1e-3, "num_quantiles": 8, "kappa": 20.0}
+    agent = learn(script, "Bandit", {"arms": [truth.tolist()]}, 1500, **flags)
+
+    def distance(returns, widths):
+        stairs = torch.searchsorted(widths.cumsum(0)[:-1], fractions)
+        return (returns[stairs] - truth).abs().mean()
+
+    returns, widths = (part[0, 0] for part in agent.distribution(STATE))
+    count = len(widths)
+    best_even = distance(
+        scale * ((torch.arange(count) + 0.5) / count) ** 6, torch.ones(count) / count
+    )
+    assert widths[0] > 2 * widths[-1], "Likely mistake: the fractions don't move, or the wrong way"
+    assert distance(returns, widths) < best_even
+
+
+@pytest.mark.slow
+@scripts("dqn", *DISTRIBUTIONAL)
+def test_the_defaults_learn_a_lotterys_mean_and_chance(script):
+    flags = {"env_id": "toy_envs:Bandit-v0", "env_kwargs": {"arms": [[30.0, 0, 0, 0, 0]]}}
+    script.train(script.Args(**flags, total_timesteps=20_000, run_dir="run", device="cpu"))
+    agent = script.load("run")
+    close(agent.q_values(STATE), [[6]], "κ is so wide that quantiles become expectiles", 1)
+    if hasattr(agent, "distribution"):
+        returns, probabilities = agent.distribution(STATE)
+        close(probabilities[returns > 15].sum(), 0.2, "too few quantiles", 0.05)

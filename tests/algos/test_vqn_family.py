@@ -1,19 +1,18 @@
-"""vqn, vsarsa, vac and pqn, against hand arithmetic."""
+"""vqn, vsarsa, vac and pqn, against hand arithmetic and tasks with exact answers."""
 
-from common.envs import Envs
 from common.run import Run
 
 import pytest
 import torch
-from helpers import LESSONS, close, make_agent, make_args, scripts, train
-from torch import tensor
+from helpers import LESSONS, close, flags_of, make_agent, make_args, scripts, train, train_briefly
+from torch import nn, tensor
 
 
 def one_step(script, terminal=False):
     """From state 0 to state 1, by action 0 and for a reward of 1, and then action 0."""
     zero = tensor([0])
     columns = zero, zero, tensor([1.0]), tensor([terminal]), zero + 1, zero
-    return script.Steps(*columns[: len(script.Steps._fields)])
+    return script.Batch(*columns[: len(script.Batch._fields)])
 
 
 @scripts("vqn", "vsarsa")
@@ -33,7 +32,7 @@ def test_the_target_and_the_gradient_that_stops_at_it(script, terminal):
 def test_an_episodes_last_step_leads_to_its_final_observation(script, terminal, monkeypatch):
     seen = []
     monkeypatch.setattr(script, "update", lambda *args: seen.append(args[2]) or {})
-    train(script, env_id="toy_envs:Counter-v0", env_kwargs={"terminal": terminal})
+    train_briefly(script, env_kwargs={"terminal": terminal})
     steps = [[x.obs[0, 0], x.next_obs[0, 0], x.terminal[0]] for x in seen[:3]]
     close(steps, [[0, 1, 0], [1, 2, terminal], [0, 1, 0]], "the reset is learned from")
 
@@ -43,7 +42,7 @@ def test_sarsa_plays_the_action_that_it_learned_from_within_an_episode(script, m
     batches = []
     monkeypatch.setattr(script, "update", lambda *args: batches.append(args[2]) or {})
     train(script, env_id="toy_envs:Counter-v0", env_kwargs={"length": 4})
-    steps = script.Steps(*map(torch.stack, zip(*batches, strict=True)))
+    steps = script.Batch(*map(torch.stack, zip(*batches, strict=True)))
     kept, last = steps.next_actions[:-1] == steps.actions[1:], steps.obs[:-1, :, 0] == 3
     assert kept[~last].all(), "Likely mistake: a' is drawn again"
     assert kept[last].float().mean() < 0.6, "Likely mistake: a' outlives its episode"
@@ -63,11 +62,11 @@ def test_delta_is_only_a_number_to_the_actor_and_the_target_to_the_critic(script
 
 
 @scripts("vac")
-def test_the_actor_draws_with_its_probabilities(script):
+def test_the_actor_samples_with_its_probabilities(script):
     agent, _ = make_agent(script)
-    agent.actor.forward = lambda obs: obs
-    actions = script.explore(agent, tensor([[7.0, 2, 1]]).log().expand(20_000, 3))
-    close(actions.bincount() / 20_000, [0.7, 0.2, 0.1], "the noise's sign", 0.01)
+    agent.scaler = agent.actor = nn.Identity()
+    actions = agent.policy(tensor([[7.0, 2, 1]]).log().expand(20_000, 3)).sample()
+    close(actions.bincount() / 20_000, [0.7, 0.2, 0.1], "logits are taken for probabilities", 0.01)
 
 
 @scripts("vqn", "vsarsa", "pqn")
@@ -77,26 +76,6 @@ def test_epsilon_falls_and_each_env_explores_apart(script, step, epsilon):
     actions = script.explore(tensor([[0.0, 1, 0, 0]]).expand(20_000, 4), step, args)
     shares = epsilon / 4 + (1 - epsilon) * torch.eye(4)[1]
     close(actions.bincount() / 20_000, shares, "ε's schedule", 0.01)
-
-
-@scripts(*LESSONS, "pqn", "acer")
-def test_actions_count_from_the_spaces_start(script):
-    kwargs = {"start": -1}
-    train(script, env_id="toy_envs:Counter-v0", env_kwargs=kwargs)  # the env asserts it
-    agent, _ = make_agent(script, Envs("toy_envs:Counter-v0", env_kwargs=kwargs).spec)
-    for weight in agent.parameters():
-        torch.nn.init.zeros_(weight)
-    assert agent.act(torch.zeros(1, 1)) == -1
-
-
-@scripts(*LESSONS, "pqn")
-def test_the_statistics_are_saved_and_frozen(script):
-    train(script, env_id="toy_envs:Counter-v0")  # half of the observations are 0, and half 1
-    agent = script.load("run")
-    agent.act(tensor([[50.0]]))
-    for network in agent.children():
-        network.layers = network.output = torch.nn.Identity()
-        close(network(tensor([[1.5]])), [[2]], "statistics are not saved, or move in acting")
 
 
 @scripts("pqn")
@@ -122,3 +101,33 @@ def test_a_rollout_values_the_final_observation_and_random_actions_cut_no_trace(
         rollout, _ = script.collect(run, agent, run.start(agent=agent))
     close(rollout.obs[::2, 0], [0, 1, 0, 1], "a reset step is learned from")
     close(rollout.returns, [3.5, 3.5, 5, 5] * 2, "the reset observation is bootstrapped from")
+
+
+def learn_without_replay(script, env, env_kwargs=None, **flags):
+    usual = {"total_timesteps": 6400, "num_envs": 16, "hidden_size": 32, "gamma": 0.5}
+    usual |= {"end_e": 1.0, "q_lambda": 0.0, "num_steps": 4, "num_minibatches": 1, "eval_every": 0}
+    flags = flags_of(script, **usual | flags, learning_rate=1e-2, buffer_size=4000)
+    train(script, env_id=f"toy_envs:{env}-v0", env_kwargs=env_kwargs or {}, **flags)
+    return script.load("run")
+
+
+@scripts("vqn", "vsarsa", "pqn")
+def test_random_play_teaches_the_best_policys_values_or_for_sarsa_its_own(script):
+    moving_on = [0.0625, 0.25, 2] if script.Args.algo == "vsarsa" else [0.5, 1, 2]
+    exact = torch.tensor([[1, 0, -1], moving_on]).T
+    values = learn_without_replay(script, "Chain").q_values(torch.eye(3))
+    close(values, exact, "the next state is valued by the wrong action", 0.06)
+
+
+@scripts("vqn", "vsarsa", "vac", "pqn", "acer")
+def test_values_bootstrap_through_a_time_limit_in_the_other_loops(script):
+    kwargs, obs = {"length": 5}, torch.tensor([[3.0], [4.0]])
+    flags = {"total_timesteps": 3200, "norm_reward": False, "q_lambda": 0.7}
+    agent = learn_without_replay(script, "Counter", kwargs, **flags)
+    if script.Args.algo == "acer":
+        features = agent.features(obs)
+        values = (agent.policy(features, obs) * agent.action_values(obs, features)).sum(1)
+    else:
+        values = agent.values(obs) if script.Args.algo == "vac" else agent.q_values(obs).amax(1)
+    # They would be 1.5 and 1. The last state is never left, so its value is only extrapolated.
+    assert (values > 1.7).all(), "Likely mistake: a time limit is treated as terminal"

@@ -29,7 +29,7 @@ class GatherPackage(BuildHookInterface[Any]):
             (package / "__init__.py").write_text(f"{top}__path__ = [{ascii(str(root))}]\n")
             build_data["force_include_editable"][str(package)] = "plainrl"
             return
-        (package / "__init__.py").write_text(top)
+        (package / "__init__.py").write_text(top.split("\n\n# ---- In a checkout")[0])
         for file in (file for folder in FOLDERS for file in (root / folder).rglob("*")):
             name = file.relative_to(root)
             if file.suffix in (".py", ".csv") and name.as_posix() not in CHECKOUT_ONLY:

@@ -1,10 +1,11 @@
 """Deep reinforcement learning, one readable file per algorithm: see `plainrl.algos`."""
 
+import re
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import CodeType
 from typing import Any
-
-# In a checkout, this makes the folders beside it a package. An install has it as __init__.py.
-__path__ = [str(Path(__file__).resolve().parent)]
 
 
 def load(path: str | Path, *, script: str | None = None) -> Any:
@@ -15,3 +16,29 @@ def load(path: str | Path, *, script: str | None = None) -> Any:
     from plainrl.tools.scripts import load_run
 
     return load_run(Path(path), script)
+
+
+# ---- In a checkout alone ----
+
+
+class _Loader(SourceFileLoader):
+    """Scripts and tools import `common`. Here, as in the wheel, they get `plainrl.common`.
+
+    With a copy under each name, a program's `PRESET` and `UserError` would not be the script's.
+    """
+
+    def get_code(self, fullname: str) -> CodeType:
+        ours = rb"(?m)^( *from )(algos|common|tools)\b"
+        return compile(re.sub(ours, rb"\1plainrl.\2", self.get_data(self.path)), self.path, "exec")
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        is_ours = name.startswith(("plainrl.algos.", "plainrl.tools."))
+        if (spec := PathFinder.find_spec(name, path) if is_ours else None) and spec.origin:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())
+__path__ = [str(Path(__file__).resolve().parent)]  # which makes the folders beside it a package

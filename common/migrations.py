@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .spaces import RewardScaler, Scaler
+from .spaces import RewardScaler, Scaler, Spec
 
 # What a run did before each of these flags existed.
 _LATER_FLAGS: dict[str, Any] = {
@@ -34,7 +34,7 @@ def migrate(saved: dict[str, Any], parts: dict[str, Any] | None = None) -> dict[
         origin = str(flags.pop("origin", ""))[:32]
         saved = {"scores": []} | saved | {"args": flags, "origin": origin}
         if spec := saved.get("spec"):
-            extras = {name: spec.pop(name, ()) for name in ("team", "sensors")}
+            extras = {x: spec.pop(x) for x in [*spec] if x not in Spec.__dataclass_fields__}
             spec["extras"] = {name: value for name, value in extras.items() if value}
     return saved
 

@@ -1,31 +1,14 @@
-"""A Python file as top-level statements, each with the names that it defines and uses."""
+"""Reading a script's source, and the names that its statements define and use."""
 
 import ast
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from common.errors import UserError, first_line
 
 # The line by which a script, or a fork of one, finds common/.
 FINDS_COMMON = re.compile(r"^sys\.path\.append\(.*  # .*checkout.*\n\n?", re.M)
-Import = ast.Import | ast.ImportFrom
-
-
-class Piece(NamedTuple):
-    """One top-level statement, with the comments and blank lines above it."""
-
-    text: str
-    defines: set[str]
-    uses: set[str]
-
-
-class Source(NamedTuple):
-    docstring: str
-    imports: list[Import]  # of other packages
-    needs: set[str]  # the names that it takes from common/
-    pieces: list[Piece]
 
 
 def read_python(path: Path) -> str:
@@ -50,49 +33,51 @@ def global_names(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator
         yield from global_names(child, local)
 
 
+def uses(*nodes: ast.AST) -> set[str]:
+    return {name.id for node in nodes for name in global_names(node)}
+
+
+def defines(*nodes: ast.stmt) -> set[str]:
+    """The names that these statements bind, other than by importing."""
+    names = set()
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        else:
+            names |= {x.id for x in global_names(node) if isinstance(x.ctx, ast.Store)}
+    return names
+
+
+def run_at_once(node: ast.AST) -> Iterator[ast.AST]:
+    """The parts of a statement that Python runs on reaching it: no function body or annotation."""
+    yield node
+    later = "annotation", "returns", "body" * isinstance(node, ast.FunctionDef | ast.Lambda)
+    for name, value in ast.iter_fields(node):
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, ast.AST) and name not in later:
+                yield from run_at_once(child)
+
+
+def lines_of(node: ast.stmt) -> range:
+    """From 0, with any decorators."""
+    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+    return range(first - 1, node.end_lineno or first)
+
+
+def without(text: str, *nodes: ast.stmt) -> str:
+    """`text` less these statements of it, and the blank line before each method among them."""
+    lines, gone = text.split("\n"), {line for node in nodes for line in lines_of(node)}
+    methods = [x for x in nodes if isinstance(x, ast.FunctionDef) and x.col_offset]
+    gone |= {above for x in methods if not lines[above := lines_of(x)[0] - 1]}
+    return "\n".join(line for number, line in enumerate(lines) if number not in gone)
+
+
 def renamed(text: str, names: dict[str, str]) -> str:
     """The same code, with new names for some of its top-level definitions."""
     lines = text.encode().split(b"\n")  # ast counts columns in bytes
-    uses = [use for use in global_names(ast.parse(text)) if use.id in names]
-    for use in sorted(uses, key=lambda use: -use.col_offset):
+    found = [use for use in global_names(ast.parse(text)) if use.id in names]
+    for use in sorted(found, key=lambda use: -use.col_offset):
         line, new = lines[use.lineno - 1], names[use.id].encode()
         lines[use.lineno - 1] = line[: use.col_offset] + new + line[use.end_col_offset :]
     text = b"\n".join(lines).decode()
     return re.sub(r"(?m)^(def|class) (\w+)", lambda m: f"{m[1]} {names.get(m[2], m[2])}", text)
-
-
-def module_of(node: ast.ImportFrom) -> str:
-    return "." * node.level + (node.module or "")
-
-
-def read_source(path: Path) -> Source:
-    text = FINDS_COMMON.sub("", read_python(path))
-    # common/ imports a backend where it is used. In one file, the name is there already.
-    text = re.sub(r"(?m)^ +from \.[\w.]* import .*\n\n?", "", text)
-    tree, lines, start = ast.parse(text), text.split("\n"), 0
-    source = Source("", [], set(), [])
-    for node in tree.body:
-        text, start = "\n".join(lines[start : node.end_lineno]) + "\n", node.end_lineno or 0
-        uses = {use.id for use in global_names(node)}
-        if node is tree.body[0] and ast.get_docstring(tree):
-            source = source._replace(docstring=text)
-        elif isinstance(node, ast.ImportFrom) and re.match(
-            r"(\.+|common\.|plainrl\.common\.)\w", module_of(node)
-        ):
-            source.needs.update(alias.name for alias in node.names)
-            for alias in node.names:
-                if alias.asname:
-                    binding = f"{alias.asname} = {alias.name}\n"
-                    source.pieces.append(Piece(binding, {alias.asname}, {alias.name}))
-        elif isinstance(node, Import):
-            if re.match(r"(from|import) (\.|common\b|plainrl\b)", line := ast.unparse(node)):
-                raise UserError(f"{path}: write `from common.NAME import ...`, not `{line}`")
-            source.imports.append(node)
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            source.pieces.append(Piece(text, {node.name}, uses))
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            source.pieces.append(Piece(text, {name.id for name in global_names(target)}, uses))
-        else:
-            source.pieces.append(Piece(text, set(), uses))
-    return source

@@ -1,0 +1,92 @@
+"""Copies of a Gymnasium env, as tensors."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from .flags import RunArgs, UserError, require
+
+
+class Spec(NamedTuple):
+    obs_shape: tuple[int, ...]  # (features,) as float32, or (frames, height, width) as uint8
+    num_actions: int  # the choices of a Discrete space, or the numbers in a Box
+    discrete: bool = True
+    first_action: int = 0  # a Discrete space's start
+    pixels: bool = False
+    stack: int = 1  # frames in an observation, oldest first
+    action_shape: tuple[int, ...] = ()
+    action_low: tuple[float, ...] = ()  # a Box's flattened bounds
+    action_high: tuple[float, ...] = ()
+    branches: tuple[int, ...] = ()  # no env here has MultiDiscrete actions
+    mask_size: int = 0  # no env here has an action mask
+    images: tuple[Any, ...] = ()  # no env here has images in a Dict
+
+
+class Step(NamedTuple):
+    obs: Tensor  # what to act on next: after `done`, the new episode's first observation
+    next_obs: Tensor  # what the action led to: after `done`, the old episode's last one
+    reward: np.ndarray  # the learner's
+    terminal: np.ndarray  # stop bootstrapping: never true for a time limit alone
+    done: np.ndarray  # the episode is over, and the env has been reset
+    episode_return: np.ndarray  # the raw score so far: where `done`, the whole episode's
+
+
+def describe(observations: Any, actions: Any) -> Spec:
+    one_hot = isinstance(observations, gym.spaces.Discrete) and observations.start == 0
+    vector = isinstance(observations, gym.spaces.Box) and len(observations.shape) == 1
+    require(one_hot or vector, "this file reads vectors and Discrete states: use plainrl fork")
+    shape, kind = (int(gym.spaces.flatdim(observations)),), type(actions).__name__
+    if kind == "Box" and actions.dtype.kind == "f":
+        low, high = (tuple(bound.ravel().tolist()) for bound in (actions.low, actions.high))
+        spec = Spec(shape, len(low), discrete=False, action_shape=actions.shape)
+        return spec._replace(action_low=low, action_high=high)
+    require(kind == "Discrete", f"this file can't take this env's {kind} actions")
+    return Spec(shape, int(actions.n), first_action=int(actions.start))
+
+
+def to_inputs(obs: Any, spec: Spec, device: str = "cpu") -> Tensor:
+    """A batch of an env's observations as an agent takes them. A Discrete one becomes one-hot."""
+    batch = np.array(obs, np.uint8 if spec.pixels else np.float32)
+    inputs = batch if batch.ndim > 1 else np.float32(batch[:, None] == np.arange(*spec.obs_shape))
+    return torch.as_tensor(inputs, device=device)
+
+
+class Envs:
+    """Copies of a Gymnasium env. Each one resets within the step that ends its episode."""
+
+    def __init__(self, args: RunArgs, num_envs: int) -> None:
+        require(args.terminal_on_life_loss is not True, "--terminal-on-life-loss is for Atari")
+        options: Any = {"vector_kwargs": {"autoreset_mode": "SameStep"}, **(args.env_kwargs or {})}
+        try:
+            self.vector: Any = gym.make_vec(args.env_id, num_envs, "sync", **options)
+        except (gym.error.Error, ImportError, TypeError) as error:
+            raise UserError(f"Gymnasium can't make {args.env_id}: {error}") from error
+        self.spec = describe(self.vector.single_observation_space, self.vector.single_action_space)
+        self.max_steps = getattr(self.vector.spec, "max_episode_steps", 0) or 10_000  # to evaluate
+        self.num_envs, self.device = num_envs, args.device
+
+    def reset(self, seed: tuple[int, ...]) -> Tensor:
+        """Start new episodes. Two different seeds share no env's random stream."""
+        seeds = np.random.default_rng(seed).integers(2**31, size=self.num_envs)
+        obs, self.info = self.vector.reset(seed=seeds if self.spec.pixels else seeds.tolist())
+        self.returns = np.zeros(self.num_envs)
+        return to_inputs(obs, self.spec, self.device)
+
+    def step(self, actions: Tensor) -> Step:
+        obs, reward, terminal, truncated, self.info = self.vector.step(actions.numpy(force=True))
+        done, returns = terminal | truncated, self.returns + reward
+        final = [self.info["final_obs"][i] if ended else obs[i] for i, ended in enumerate(done)]
+        obs, next_obs = (to_inputs(x, self.spec, self.device) for x in (obs, final))
+        self.returns = returns * ~done
+        return Step(obs, next_obs, reward.astype(np.float32), terminal, done, returns)
+
+    def send(self, actions: Tensor) -> None:
+        self.actions = actions
+
+    def recv(self) -> Step:
+        return self.step(self.actions)

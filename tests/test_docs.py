@@ -6,38 +6,46 @@ import shlex
 import subprocess
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import get_args
 
 from common.command_line import parse_args, parse_options
-from common.envs import atari_protocol
-from common.limits import LIMITS
-from common.run import _setup
+from common.envs.vector import is_atari
+from common.traits import Range, kinds_of
 from tools import actors, bench, sweep, sync
 from tools.scripts import import_ours, import_script
 
 import pytest
 from helpers import ALL, ROOT, brief, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCKS = {page: re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.S) for page in PAGES}
-NOT_OURS = ("pip", "ray", "sbatch", "#SBATCH", "#!/bin/bash")
+NOT_OURS = ("python3", "source", "pip", "ray", "sbatch", "#SBATCH", "#!/bin/bash")
 
 
-def shorten(validate):
+def shorten(apply_preset):
     """The flags as written are checked first, and only then cut down."""
 
-    def shortened(args):
-        validate(args)
+    def shortened(*inputs):
+        args = apply_preset(*inputs)
         if not args.resume:
             short = {k: x for k, x in brief(args.algo).items() if k not in ("env_id", "demos")}
-            vars(args).update(short, total_timesteps=96, num_envs=2, eval_episodes=1)
-            args.compile = False
+            vars(args).update(short, total_timesteps=96, num_envs=2, eval_episodes=1, compile=False)
             vars(args).update({"num_minibatches": 2} if "num_minibatches" in vars(args) else {})
-            args.eval_every = min(args.eval_every, 32) if args.on_evaluation else args.eval_every
-            if atari_protocol(args.env_id, {}):
-                args.env_kwargs = {"max_num_frames_per_episode": 200}
-        args.total_timesteps = min(args.total_timesteps, 192)
+            if args.on_evaluation:
+                vars(args).update(eval_every=32)
+            if is_atari(args.env_id):
+                vars(args).update(env_kwargs={"max_num_frames_per_episode": 200})
+        vars(args).update(total_timesteps=min(args.total_timesteps, 192))
+        return args
 
     return shortened
+
+
+@pytest.fixture
+def short_runs(monkeypatch):
+    for package in ("common", "plainrl.common"):  # a script's, and a program's
+        setup = importlib.import_module(f"{package}.run.setup")
+        monkeypatch.setattr(setup, "apply_preset", shorten(setup.apply_preset))
 
 
 def run_program(path, *flags):
@@ -77,7 +85,12 @@ def run_command(line):
     elif first in ("torchrun", "srun"):  # test_distributed.py covers the launcher
         run_program(*rest[[word.endswith(".py") for word in rest].index(True) :])
     elif rest[:2] == ["-m", "pytest"]:
-        quick = [ROOT / "tests/test_value_losses.py", "-k", "terminal_step", "-pno:cacheprovider"]
+        quick = [
+            ROOT / "tests/algos/test_dqn_family.py",
+            "-k",
+            "terminal_step",
+            "-pno:cacheprovider",
+        ]
         assert "1 passed" in python(*rest, *quick)
     elif first == "python" and not rest[0].startswith(("algos/", "tools/")):
         python(*rest, "--total-timesteps=96", "--eval-episodes=1")  # a copy has a Run of its own
@@ -90,15 +103,14 @@ def run_command(line):
 
 def pages_with_code():
     for page in filter(BLOCKS.get, PAGES):
-        long = page.stem in ("changing", "tools", "own-simulator")
-        yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * long)
+        yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page != PAGES[0]))
 
 
 @pytest.mark.parametrize("page", list(pages_with_code()))
-def test_a_pages_commands_and_programs_run(page, monkeypatch):
-    monkeypatch.setattr(_setup, "validate_args", shorten(_setup.validate_args))
+def test_a_pages_commands_and_programs_run(page, short_runs, monkeypatch):
     monkeypatch.setattr(sweep, "run_jobs", run_two_jobs)
     monkeypatch.setattr(sweep.signal, "signal", lambda *_: None)
+    names = {}  # a page's programs go on from each other
     for language, block in BLOCKS[page]:
         if language == "sh":
             for line in filter(None, block.replace("\\\n", " ").splitlines()):
@@ -107,11 +119,10 @@ def test_a_pages_commands_and_programs_run(page, monkeypatch):
             Path(name[1]).write_text(block)
             monkeypatch.syspath_prepend(Path.cwd())
         else:
-            exec(block.replace("from plainrl.", "from "), {})
+            exec(block, names)
 
 
-def test_a_wrong_value_in_a_command_is_noticed_though_the_run_is_shortened(monkeypatch):
-    monkeypatch.setattr(_setup, "validate_args", shorten(_setup.validate_args))
+def test_a_wrong_value_in_a_command_is_noticed_though_the_run_is_shortened(short_runs):
     with pytest.raises(Exception, match="--num-envs"):
         run_command("python algos/dqn.py --num-envs 0")
 
@@ -137,11 +148,21 @@ def test_a_scripts_page_names_functions_that_it_has(algo):
     assert names and set(names) <= sync.Script(algo).spans.keys()
 
 
+def limits_in(kind):
+    yield from (x.high for x in getattr(kind, "__metadata__", ()) if isinstance(x, Range))
+    for part in get_args(kind):
+        yield from limits_in(part)
+
+
 def test_the_docs_state_every_limit():
     section = (ROOT / "docs/flags.md").read_text().split("## Limits")[1]
     rows = re.findall(r"(?m)^\| (`.*) \| ([\d,]+) \|", section)
     stated = {flag: most for flags, most in rows for flag in re.findall(r"`--([\w-]+)`", flags)}
-    assert stated == {name.replace("_", "-"): f"{most:,}" for name, most in LIMITS.items()}
+    del stated["episodes"]  # play's
+    classes = [actors.ActorArgs, *(import_script(algo).Args for algo in ALL)]
+    kinds = [item for cls in classes for item in kinds_of(cls).items()]
+    limits = {name: most for name, kind in kinds for most in limits_in(kind) if 1 < most < 1e12}
+    assert stated == {name.replace("_", "-"): f"{most:,}" for name, most in limits.items()}
 
 
 def test_the_names_that_the_docs_give_for_common_exist():
@@ -151,3 +172,12 @@ def test_the_names_that_the_docs_give_for_common_exist():
     for module, names in rows:
         for name in re.findall(r"`(\w+)`", names):
             assert hasattr(importlib.import_module(f"common.{module}"), name), name
+
+
+def test_the_flags_types_that_the_docs_give_exist():
+    section = (
+        (ROOT / "docs/changing.md").read_text().split("### A flag's type")[1].split("\n## ")[0]
+    )
+    cells = " ".join(re.findall(r"(?m)^\| (`.*?) \|", section))
+    names = set(re.findall(r"\b[A-Z]\w+", cells)) - {"Annotated"}
+    assert len(names) > 10 and names <= vars(importlib.import_module("common.flags")).keys()

@@ -46,6 +46,7 @@ def test_an_environment_without_pip_is_filled_by_uv_if_there_is_one():
     )
 
 
+@pytest.mark.slow
 def test_an_environment_without_pip_or_uv_is_kept_and_the_way_out_works():
     venv.create(".venv", symlinks=True)
     KEPT.touch()

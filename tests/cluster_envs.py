@@ -28,5 +28,5 @@ class Witness(Counter):
             if (self.folder / "crash").exists():
                 os._exit(1)
         if (self.folder / "slow").exists():
-            time.sleep(0.002)
+            time.sleep(0.01)
         return super().step(action)

@@ -1,7 +1,5 @@
 """tools/actors.py with its actors in this process, and no Ray."""
 
-from pathlib import Path
-
 from common.run import Run
 from tools import actors
 
@@ -37,13 +35,7 @@ def train_with_actors(script, folder="run", lost=None, **flags):
     """Returns the result and the actors."""
     args_class, presets = actors.with_actors(script)
     if "resume" not in flags:
-        flags = {
-            "device": "cpu",
-            "run_dir": str(Path(folder)),
-            "num_steps": 8,
-            **brief("dqn"),
-            **flags,
-        }
+        flags = {"device": "cpu", "run_dir": folder, "num_steps": 8} | brief("dqn") | flags
     with Run(args_class(**flags), presets, actions="discrete", plays=False) as run:
         team = InProcess(script, run, lost)
         return actors.learn(script, run, team), team

@@ -2,15 +2,15 @@
 
 import json
 import pickle
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
-from algos import dqn, fqf
+from algos import dqn
 from common.envs import Envs, env_seeds
 from common.errors import UserError
 from common.randomness import TRAINING
 from common.replay import Replay
+from common.spaces import Scaler
 from tools import actors, fork, play, plot
 from tools.scripts import import_script
 
@@ -18,12 +18,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    RELEASE,
     VALUE,
     checkpoint,
     close,
     metric,
-    mostly_slow,
     same_weights,
     scripts,
     train,
@@ -31,6 +29,7 @@ from helpers import (
 from stand_in_actors import train_with_actors
 
 SHORT_PONG = {"env_id": "Pong", "env_kwargs": {"max_num_frames_per_episode": 120}}
+IDLE = {"learning_starts": 10**4, "eval_episodes": 1, "eval_max_steps": 1}  # it only plays
 
 
 def weights(folder="run"):
@@ -69,22 +68,21 @@ def test_four_rounds_act_with_the_weights_0_0_1_and_2():
     "flags",
     [
         SHORT_PONG,
-        SHORT_PONG | {"network": "small"},
         {"env_id": "CartPole-v1"},
         {"env_id": "toy_envs:Random-v0", "env_kwargs": {"kind": "image", "shape": [20, 20, 3]}},
     ],
-    ids=["tiny", "small", "vectors", "colour"],
+    ids=["frames", "vectors", "colour"],
 )
 def test_the_replay_gets_what_it_would_from_the_same_envs_in_one_process(flags, monkeypatch):
     watched = []
-    monkeypatch.setattr(dqn.Torso, "watch", lambda _, obs: watched.append(obs.clone()))
-    _, team = train_with_actors(dqn, **flags, num_actors=3, n_step=3, learning_starts=10**4)
-    args, shrink = team.run.args, team.actors[0].agent.torso.shrink
+    monkeypatch.setattr(Scaler, "update", lambda _, obs: watched.append(obs.clone()))
+    _, team = train_with_actors(dqn, **flags, num_actors=3, n_step=3, **IDLE)
+    args, shrink = team.run.args, team.actors[0].agent.scaler.shrink
     envs = Envs(args.env_id, num_envs=4, env_kwargs=args.env_kwargs, terminal_on_life_loss=True)
     expected, found = (Replay.from_flags(envs, args, shrink=shrink) for _ in range(2))
     obs, episodes = envs.reset_each(env_seeds((1, TRAINING, 0, 0), 4)), 0
     moves = [actors.join(each) for played in team.played for each in zip(*played, strict=True)]
-    for move, seen in zip(moves, watched[::2], strict=True):
+    for move, seen in zip(moves, watched, strict=True):
         assert torch.equal(seen, shrink(obs))
         step = envs.step(actions := torch.from_numpy(move.actions))
         expected.add(obs, actions, step)
@@ -97,7 +95,7 @@ def test_the_replay_gets_what_it_would_from_the_same_envs_in_one_process(flags, 
 
 
 def test_a_frame_crosses_the_wire_once_and_at_the_size_that_the_replay_keeps():
-    _, team = train_with_actors(fqf, **SHORT_PONG, num_actors=1, num_envs=8, num_steps=32)
+    _, team = train_with_actors(dqn, **SHORT_PONG, **IDLE, num_actors=1, num_envs=4, num_steps=64)
     [[moves]] = team.played
     starts = sum(move.starts.sum() for move in moves)
     assert sum(x.frames.nbytes + x.first_frames.nbytes for x in moves) == (256 + starts) * 42 * 42
@@ -107,7 +105,7 @@ def test_a_frame_crosses_the_wire_once_and_at_the_size_that_the_replay_keeps():
 def test_no_return_or_stack_runs_on_from_a_dead_actors_steps():
     flags = {"env_id": "toy_envs:Counter-v0", "env_kwargs": {"length": 1000}, "gamma": 0.5}
     _, team = train_with_actors(dqn, **flags, n_step=3, lost=(1, 64))  # after 16 steps an env
-    replay = Replay.from_flags(team.run.envs, team.run.args)
+    replay = Replay.from_flags(team.run.envs, team.run.args, num_envs=4)
     replay.load_state_dict(checkpoint()["processes"][0]["own"]["replay"])
     batch = replay.sample(20_000)
     first, length = batch.obs[:, 0], (batch.next_obs - batch.obs)[:, 0]
@@ -120,27 +118,31 @@ def test_no_return_or_stack_runs_on_from_a_dead_actors_steps():
     close(batch.discounts, 0.5**length, "a lost episode bootstraps, as at a time limit")
     close(batch.rewards, 2 - 2 * 0.5**length, "a return stops where its actor died")
 
-    _, team = train_with_actors(
-        dqn, "pong", env_id="Pong", env_kwargs=SHORT_PONG["env_kwargs"], lost=(1, 32)
-    )
+    _, team = train_with_actors(dqn, "pong", **SHORT_PONG, **IDLE, total_timesteps=64, lost=(1, 32))
     replay = Replay.from_flags(
-        team.run.envs, team.run.args, shrink=team.actors[0].agent.torso.shrink
+        team.run.envs, team.run.args, num_envs=4, shrink=team.actors[0].agent.scaler.shrink
     )
     replay.load_state_dict(checkpoint("pong")["processes"][0]["own"]["replay"])
     ages = replay.tables()["ages"].view(-1, 4)[7:11]
     assert ages.T.tolist() == [[7, 8, 9, 10]] * 2 + [[7, 8, 0, 1]] * 2
 
 
-@scripts(*mostly_slow(*VALUE))
+@scripts("dqn")
 def test_a_run_repeats_exactly_with_as_many_updates_as_the_script_makes(script):
-    flags = {"per": True, "n_step": 3, "noisy": script.Args.algo == "c51"}
+    flags = {"per": True, "n_step": 3, "noisy": True, "total_timesteps": 128}
     for folder, seed in (("run", 1), ("again", 1), ("other", 2)):
         train_with_actors(script, folder, **flags, seed=seed)
     assert same_weights(weights(), weights("again"))
     assert not same_weights(weights(), weights("other"))
     train(script, "alone", **flags)
     updates = [checkpoint(x)["parts"]["optimizer"]["state"][0]["step"] for x in ("run", "alone")]
-    assert updates == [(256 - 32) // 8] * 2
+    assert updates == [(128 - 32) // 8] * 2
+
+
+@scripts(*VALUE)
+def test_each_value_script_has_the_parts_that_actors_borrow(script):
+    train_with_actors(script, total_timesteps=48, eval_episodes=1)
+    assert metric("losses/loss")
 
 
 def test_a_run_plays_plots_and_resumes_with_other_actors_or_none():
@@ -160,19 +162,12 @@ def test_a_run_plays_plots_and_resumes_with_other_actors_or_none():
     assert checkpoint()["processes"][0]["own"]["replay"]["adds"] == 150
 
 
-@pytest.mark.parametrize("kind", ["fork", "release"])
-def test_a_users_copy_is_trained_by_its_own_update(kind):
-    if kind == "fork":
-        fork.main(["fqf", "mine.py"])
-    else:
-        shutil.copy(RELEASE / "scripts/fqf.py", "mine.py")
-    text = Path("mine.py").read_text()
-    Path("mine.py").write_text(text.replace('"losses/q_values"', '"losses/mine"'))
-    train_with_actors(import_script("mine.py"))
-    assert (
-        metric("losses/mine")
-        and json.loads(Path("run/config.json").read_text())["script"] == "mine"
-    )
+def test_a_fork_is_trained_by_its_own_update():
+    text = fork.fork("fqf", "mine.py")
+    Path("mine.py").write_text(text.replace('"losses/loss"', '"losses/mine"'), encoding="utf-8")
+    train_with_actors(import_script("mine.py"), total_timesteps=48)
+    assert metric("losses/mine") and not metric("losses/loss")
+    assert json.loads(Path("run/config.json").read_text())["script"] == "mine"
 
 
 @pytest.mark.parametrize(

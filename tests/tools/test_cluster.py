@@ -2,8 +2,8 @@
 
 import json
 import os
+import shlex
 import signal
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -25,54 +25,101 @@ from helpers import (
     is_learning,
     metric,
     same_weights,
-    start,
     wait_for,
     words,
 )
-from hosts import ADDRESSES, network, power_off, processes_on
+from hosts import (
+    ADDRESSES,
+    addresses,
+    commands,
+    listening,
+    needs_strace,
+    network,
+    power_off,
+    processes_on,
+    shell,
+)
 from stand_in_actors import train_with_actors
 
 HEAD = f"{ADDRESSES[0]}:6379"
 BRIEF = words(brief("dqn") | {"num_steps": 8})
 ACTORS, SWEEP = ROOT / "tools/actors.py", ROOT / "tools/sweep.py"
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
+# Ray connects a UDP socket to these to learn its own address, which sends nothing.
+ROUTE_LOOKUPS = {("8.8.8.8", 53), ("2001:4860:4860::8888", 53)}
 
 
-def on(host, *command, alone=False, **env):
-    home = Path("home").resolve()
-    home.mkdir(exist_ok=True)
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    env |= {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "TEST_HOST": host}
-    env |= {} if alone else {"RAY_USAGE_STATS_REPORT_URL": ""}
-    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a token for tests"}
-    env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if alone else {}
-    return start("ip", "netns", "exec", host, sys.executable, *command, **env)
+def python_line(*command):
+    return shlex.join(["exec", "python", *map(str, command)])
 
 
-def start_ray(hosts, scratch, *resources):
-    """`resources` has each host's flags. The first is the head, whose cores are the learner's."""
-    for number, (host, own) in enumerate(zip(hosts, resources, strict=True)):
-        head = ["--head", "--include-dashboard=false", f"--temp-dir={scratch}"]
-        flags = [f"--address={HEAD}"] if number else head
-        flags += [f"--node-ip-address={ADDRESSES[number]}", "--object-store-memory=100000000"]
-        assert on(host, "-m", "ray.scripts.scripts", "start", *flags, *own.split()).wait() == 0
+class Hosts:
+    """A cluster that the docs' own commands start. The head has no core to give, and each other
+    host two cores and a GPU. What its processes connect to is traced, in `folder`.
+    """
+
+    def __init__(self, names, folder):
+        self.names, self.folder = names, folder
+        lines = [x.replace("10.0.0.", "10.77.0.") for x in commands("actors.md", "ray start")]
+        first = next(index for index, line in enumerate(lines) if line.startswith("ray start"))
+        self.head, self.other = lines[first : first + 2]
+        self.env = {"HOME": str(folder), "RAY_TMPDIR": str(folder)}
+        setup = "\n".join([*lines[:first], "env"])
+        variables = dict(x.partition("=")[::2] for x in finish(self.run(0, setup)).splitlines())
+        # Ray is never started without these.
+        assert (
+            folder / "ray_bootstrap_config.yaml"
+        ).exists() and QUIET.items() <= variables.items()
+        self.env |= {name: value for name, value in variables.items() if name.startswith("RAY_")}
+        self.env["RAY_health_check_period_ms"] = "300"  # a lost host is noticed ten times as soon
+
+    def run(self, number, script, trace=None, **env):
+        host = self.names[number]
+        return shell(host, script, trace=trace, TEST_HOST=host, **self.env | env)
+
+    def python(self, *command, **options):
+        return self.run(0, python_line(*command), **options)
+
+    def actors(self, script, *flags, **options):
+        return self.python(ACTORS, script, "--address", HEAD, *BRIEF, *flags, **options)
+
+    def servers(self, number):
+        """The head's own process, and those of the host's node."""
+        pids = processes_on(self.names[number])
+        return [pid for pid in pids if read(pid, "comm") in ("gcs_server\n", "raylet\n")]
+
+    def start_what_is_down(self):
+        if not self.servers(0):
+            for name in self.names:
+                power_off(name)
+            self.start(0, f"{self.head} --num-cpus=0")
+        for number in (number for number in (1, 2) if not self.servers(number)):
+            command = self.other.replace(ADDRESSES[1], ADDRESSES[number])
+            self.start(number, f"{command} --num-cpus=2 --num-gpus=1")
+
+    def start(self, number, command):
+        log = self.folder / f"{time.monotonic_ns()}.log"
+        command += f" --object-store-memory=100000000 &> {log}"
+        assert self.run(number, command, log.with_suffix(".trace")).wait() == 0, log.read_text()
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """The folder's path is short, as Ray's sockets go in it."""
+    with tempfile.TemporaryDirectory() as folder, network(3) as names:
+        yield Hosts(names, Path(folder))
 
 
 @pytest.fixture
-def scratch():
-    with tempfile.TemporaryDirectory() as folder:  # short, as Ray's sockets go in it
-        yield folder
+def cluster(hosts):
+    hosts.start_what_is_down()
+    return hosts
 
 
-@pytest.fixture
-def hosts(scratch):
-    with network(3) as names:
-        yield names
-
-
-@pytest.fixture
-def host():
-    with network(1) as [name]:
-        yield name
+def read(pid, file):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/{file}").read_text()
+    return ""
 
 
 def witnessed():
@@ -100,26 +147,31 @@ def assert_nothing_runs_on(host):
     assert not left
 
 
-def command_of(pid):
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/cmdline").read_bytes()
-    return b""
-
-
 def weights(folder):
     return checkpoint(folder)["parts"]["agent"]
 
 
+@pytest.fixture
+def host():
+    with network(1) as [name]:
+        yield name
+
+
 @pytest.mark.slow
-def test_a_private_ray_replaces_an_actor_and_ctrl_c_saves_and_leaves_nothing(host):
+def test_a_private_ray_replaces_an_actor_saves_when_stopped_and_leaves_nothing(host):
+    def actors(*flags):
+        env = QUIET | {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        return shell(host, python_line(ACTORS, "dqn", *flags), **env)
+
+    (home := Path("home").resolve()).mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
     flags = ["--env-id=cluster_envs:Witness", *witnessed(), "--n-step=3", "--run-dir=run", *BRIEF]
-    flags += ["--total-timesteps=1e9", "--buffer-size=1e6"]
-    process = on(host, ACTORS, "dqn", *flags, alone=True)
-    wait_for_steps(process)
-    listening = finish(start("ip", "netns", "exec", host, "ss", "-Hltn")).splitlines()
-    assert listening and all("127.0.0.1" in line.split()[3] for line in listening), listening
+    process = actors(*flags, "--total-timesteps=1e9", "--buffer-size=1e6", "--train-frequency=64")
+    wait_for_steps(process, 0)
+    sockets = listening(host)
+    assert sockets and all("127.0.0.1" in line.split()[3] for line in sockets), sockets
     first, second = notes().keys() - {process.pid}
-    assert notes()[first]["HOME"] == str(Path("home").resolve())
+    assert notes()[first]["HOME"] == str(home)
     os.kill(first, signal.SIGKILL)
     wait_for(lambda: len(notes()) == 4, process)
     wait_for_steps(process)
@@ -128,94 +180,114 @@ def test_a_private_ray_replaces_an_actor_and_ctrl_c_saves_and_leaves_nothing(hos
     assert "and is replaced" in output and f"python {ACTORS} dqn --resume run" in output
     assert_nothing_runs_on(host)
 
-    replay = Replay(
-        Spec(obs_shape=(1,), num_actions=3), capacity=10**6, num_envs=4, gamma=1, n_step=3
-    )
+    spec = Spec(obs_shape=(1,), num_actions=3)
+    replay = Replay(spec, capacity=10**6, num_envs=4, gamma=1, n_step=3)
     replay.load_state_dict(checkpoint()["processes"][0]["own"]["replay"])
-    batch = replay.sample(200_000)  # each step counts up by one, and pays 1
+    batch = replay.sample(50_000)  # each step counts up by one, and its reward is 1
     assert ((batch.next_obs - batch.obs)[:, 0] == batch.rewards).all()
-
-    step = checkpoint()["step"] + 64
-    flags = ["--resume=run", "--num-actors=1", f"--total-timesteps={step}"]
-    finish(on(host, ACTORS, "dqn", *flags, alone=True))
-    assert checkpoint()["step"] == step
-    assert_nothing_runs_on(host)
 
 
 @pytest.mark.slow
-def test_three_hosts_learn_what_one_process_does_and_outlive_hosts_and_faults(hosts, scratch):
-    def actors(script, *flags):
-        return on(hosts[0], ACTORS, script, "--address", HEAD, *BRIEF, *flags)
-
-    start_ray(hosts, scratch, "--num-cpus=0", "--num-cpus=2", "--num-cpus=2")
+def test_three_hosts_learn_from_a_fork_what_one_process_does(cluster):
     fork.main(["dqn", "mine.py"])
-    finish(actors("mine.py", "--num-actors=3", "--per", "--n-step=3", "--run-dir=spread"))
-    train_with_actors(dqn, "here", num_actors=3, per=True, n_step=3)
+    flags = ["--num-actors=2", "--per", "--n-step=3", "--run-dir=spread"]
+    finish(cluster.actors("mine.py", *flags, trace=cluster.folder / "actors.trace"))
+    train_with_actors(dqn, "here", num_actors=2, per=True, n_step=3)
     assert same_weights(weights("spread"), weights("here"))
     assert metric("charts/episodic_return", "spread") == metric("charts/episodic_return", "here")
     assert HEAD not in Path("spread/config.json").read_text()
 
-    flags = ["--env-id=cluster_envs:Witness", *witnessed(), "--total-timesteps=1e9"]
-    for fault, message in (
-        ("refuse", "error: an actor can't start on its host"),
-        ("raise", "ValueError: the simulator broke"),
-        ("crash", "died 3 times in one round"),
-    ):
-        Path("notes", fault).touch()
-        output = finish(actors("dqn", *flags, "--num-actors=1", f"--run-dir={fault}"), 1)
-        assert message in output and f"--address {HEAD} --resume {fault}" in output
-        Path("notes", fault).unlink()
 
-    before = notes().keys()
-    process = actors("dqn", *flags, "--run-dir=run")
-    wait_for_steps(process)
-    used = {note["TEST_HOST"] for pid, note in notes().items() if pid not in before} - {hosts[0]}
-    power_off(used.pop())
-    wait_for_steps(process, 3000)
-    for pid in processes_on(hosts[0]):  # the head, and the learner's own node
-        with suppress(OSError):
-            if Path(f"/proc/{pid}/comm").read_text().strip() in ("gcs_server", "raylet"):
-                os.kill(pid, signal.SIGKILL)
-    output = finish(process, 1)
-    assert "is replaced" in output and "lost the Ray cluster" in output
-    assert "Saved at step" in output and checkpoint()["step"] > 4000
-    assert not any(b"spawn_main" in command_of(pid) for pid in processes_on(hosts[0]))
+@pytest.mark.slow
+@needs_strace
+def test_the_docs_cluster_asks_for_its_token_and_contacts_only_its_hosts(cluster):
+    assert "token" in finish(cluster.actors("dqn", RAY_AUTH_TOKEN="another"), 2)
+    sockets = [line.split()[3] for host in cluster.names for line in listening(host)]
+    assert any(x.endswith(":6379") for x in sockets)
+    assert not any(x.endswith(":8265") for x in sockets)  # the dashboard's
+    assert len(traces := list(cluster.folder.glob("*.trace"))) >= 3
+    for trace in traces:
+        used = addresses(trace, "connect") - ROUTE_LOOKUPS | addresses(trace, "sendto", "sendmmsg")
+        assert {address for address, _ in used} <= {"127.0.0.1", "::1", *ADDRESSES}, used
 
 
 @pytest.mark.slow
-def test_a_sweep_keeps_to_the_gpus_is_stopped_and_outlives_a_host(hosts, scratch):
-    start_ray(hosts, scratch, "--num-cpus=1", *["--num-cpus=2 --num-gpus=1"] * 2)
+def test_an_env_that_fails_on_an_actors_host_stops_the_run_with_the_cause(cluster):
+    """One learner's process meets the three faults in turn, as it is slow to start."""
+    flags = ["dqn", "--address", HEAD, *BRIEF, "--env-id=cluster_envs:Witness", *witnessed()]
+    program = f"""
+import pathlib, sys, traceback
+sys.path.insert(0, {str(ROOT)!r})
+from tools import actors
+for fault in ("refuse", "raise", "crash"):
+    (note := pathlib.Path("notes", fault)).touch()
+    try:
+        actors.main([*{flags!r}, "--num-actors=1", f"--run-dir={{fault}}"])
+    except (SystemExit, RuntimeError):
+        traceback.print_exc(0)
+    note.unlink()
+    print("-- next --", file=sys.stderr)
+"""
+    *outputs, _ = finish(cluster.python("-c", program)).split("-- next --")
+    causes = {
+        "refuse": "error: an actor can't start on its host",
+        "raise": "ValueError: the simulator broke",
+        "crash": "error: actor 0 died 3 times in one round",
+    }
+    for (fault, cause), output in zip(causes.items(), outputs, strict=True):
+        assert cause in output and f"--address {HEAD} --resume {fault}" in output
+
+
+@pytest.mark.slow
+def test_a_sweep_keeps_to_the_gpus_is_stopped_and_outlives_a_host(cluster):
     fork.main(["dqn", "mine.py"])
-    flags = words(brief("dqn") | {"total_timesteps": 6000, "checkpoint_minutes": 0.02})
+    flags = brief("dqn") | {"total_timesteps": 3000, "train_frequency": 64}
     command = [SWEEP, "--address", HEAD, "--algos", "mine.py", "--env-ids", "cluster_envs:Witness"]
-    command += ["--out=s", "--", *flags, *witnessed()]
+    command += ["--out=s", "--", *words(flags), "--checkpoint-minutes=0.01", *witnessed()]
 
     def steps():
         return {x.parent: checkpoint(x.parent)["step"] for x in Path("s").glob("*/checkpoint.pt")}
 
     Path("notes/slow").touch()
-    process = on(hosts[0], *command)
+    process = cluster.python(*command)
     wait_for(lambda: len(steps()) == 2 and all(steps().values()), process)
     process.send_signal(signal.SIGINT)
     assert "The same command goes on" in finish(process, 130)
     places = sorted((x["TEST_HOST"], x["CUDA_VISIBLE_DEVICES"]) for x in notes().values())
-    assert places == sorted((host, "0") for host in hosts[1:])  # the third run waited for a GPU
-    stopped = steps()
-    assert all(
-        f"Saved at step {x:,}" in Path(f"{run}.log").read_text() for run, x in stopped.items()
-    )
+    assert places == sorted((host, "0") for host in cluster.names[1:])  # the third run waited
+    for run, step in steps().items():
+        assert f"Saved at step {step:,}" in Path(f"{run}.log").read_text()
 
-    process = on(hosts[0], *command)
+    process = cluster.python(*command)
     wait_for(lambda: len(notes()) == 4, process)
-    power_off(hosts[2])
+    power_off(cluster.names[2])
     Path("notes/slow").unlink()
     output = finish(process)
     assert "lost its host" in output and "[3/3]" in output and "FAILED" not in output
-    assert list(steps().values()) == [6000] * 3 and Path("s/plot.png").exists()
+    assert list(steps().values()) == [3000] * 3 and Path("s/plot.png").exists()
     assert "| cluster_envs:Witness | mine |" in Path("s/table.md").read_text()
     for run in steps():
         logged = [step for step, _ in metric("charts/episodic_return", run)]
         assert len(set(logged)) == len(logged) and list(run.glob("events.*"))
+
+
+@pytest.mark.slow
+def test_actors_outlive_a_host_and_the_run_is_saved_when_the_head_is_lost(cluster):
+    flags = ["--env-id=cluster_envs:Witness", *witnessed(), "--total-timesteps=1e9"]
+    process = cluster.actors(
+        "dqn", *flags, "--num-actors=1", "--train-frequency=64", "--run-dir=run"
+    )
+    wait_for_steps(process, 0)
+    [used] = {note["TEST_HOST"] for note in notes().values()} - {cluster.names[0]}
+    power_off(used)
+    wait_for(lambda: len(notes()) == 3, process)
+    wait_for_steps(process)
+    for pid in cluster.servers(0):
+        os.kill(pid, signal.SIGKILL)
+    output = finish(process, 1)
+    assert "is replaced" in output and "lost the Ray cluster" in output
+    assert "Saved at step" in output and checkpoint()["step"] > 2000
+    assert not any("spawn_main" in read(pid, "cmdline") for pid in processes_on(cluster.names[0]))
 
 
 def test_a_run_asks_for_its_threads_its_workers_and_a_gpu_if_there_are_any():

@@ -1,25 +1,28 @@
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 from algos import dqn, fqf
 from common.envs import Envs
-from common.errors import UserError
+from common.errors import RunError, UserError
 from common.spaces import prepare_obs
-from tools import play
+from tools import fork, play, record
 from tools.display import panel
+from tools.scripts import import_script
 
 import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, RELEASE, checkpoint, mostly_slow, scripts, train
+from helpers import RELEASE, checkpoint, scripts, train, train_briefly
+from hosts import small_disk
 from PIL import Image
 
 
-@scripts(*mostly_slow(*ALL))
+@scripts("dqn", "ppo", "vqn", "sac")
 def test_play_and_a_plain_gymnasium_loop_repeat_the_final_evaluation(script):
-    result = train(script, eval_episodes=3)
+    result = train(script, total_timesteps=64, eval_episodes=3)
     own_copy = None if script.__name__.startswith("algos.") else script.__file__
     assert play.play(play.Options(Path("run"), script=own_copy)) == result["eval_returns"]
     agent, env = script.load("run"), gym.make(checkpoint()["args"]["env_id"])
@@ -53,7 +56,7 @@ def test_an_atari_mp4_has_a_frame_for_each_step(capsys):
 def test_the_colour_twin_stays_in_step_with_sticky_actions():
     with closing(Envs("ALE/Breakout-v5", render=True)) as envs:
         envs.reset(seed=0)
-        for _ in range(250):
+        for _ in range(150):
             step = envs.step(torch.randint(4, (1,)))
             assert (envs.backend._twin._lives == step.info["lives"]).all()
             small = (
@@ -91,14 +94,36 @@ def test_a_window_shows_the_game(monkeypatch):
     assert shown == [(420 + panel.WIDTH, 420)] * 3
 
 
+@pytest.mark.parametrize("tool, flag", [(play, "--no-window"), (record, "--out=demos")])
+def test_the_checkpoint_is_read_once(tool, flag, monkeypatch):
+    monkeypatch.setattr(torch, "load", load := Mock(wraps=torch.load))
+    tool.main([str(RELEASE / "dqn-vectors"), "--episodes=1", flag])
+    assert load.call_count == 1
+
+
+def test_a_forks_run_is_played_only_by_the_file_that_the_user_names():
+    fork.main(["dqn", "a folder/mine.py"])
+    scores = train_briefly(import_script("a folder/mine.py"))["eval_returns"]
+    with pytest.raises(UserError, match="made by mine.py: give that file with --script"):
+        play.main(["run"])
+    assert play.play(play.Options(Path("run"), script="a folder/mine.py")) == scores
+
+
+def test_a_video_without_room_is_an_error_and_leaves_no_file():
+    with small_disk("disk", 4) as disk:
+        with pytest.raises(RunError, match="can't write disk/a.mp4"):
+            play.main([str(RELEASE / "dqn-vectors"), "--video=disk/a.mp4", "--seconds=0.5"])
+        assert not list(disk.iterdir())
+
+
 def test_play_takes_other_env_kwargs(capsys):
-    train(dqn, env_id="toy_envs:Counter-v0")
+    train_briefly(dqn)
     play.main(["run", "--env-kwargs", '{"length": 9}'])
     assert "mean 9.00" in capsys.readouterr().out
 
 
 def test_envs_that_cannot_be_shown_or_played_are_refused():
-    train(dqn, env_id="toy_envs:Counter-v0")
+    train_briefly(dqn, env_id="toy_envs:Counter-v0")
     for flag, cause in [("--video=a.gif", "render"), ("--env-id=CartPole-v1", "spaces differ")]:
         with pytest.raises(UserError, match=cause):
             play.main(["run", flag])

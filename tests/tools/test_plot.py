@@ -12,7 +12,7 @@ from tools.results.records import find_records, group_records
 
 import numpy as np
 import pytest
-from helpers import RELEASE, ROOT, train
+from helpers import RELEASE, ROOT, train_briefly
 from PIL import Image
 
 
@@ -39,10 +39,10 @@ def groups():
 
 def test_real_runs_are_labelled_by_the_flags_that_differ():
     for seed in (1, 2):
-        train(dqn, f"runs/a{seed}", seed=seed, env_id="Acrobot-v1", eval_episodes=1)
-        train(dqn, f"runs/b{seed}", seed=seed, env_id="Acrobot-v1", eval_episodes=1, per=True)
+        train_briefly(dqn, f"runs/a{seed}", seed=seed)
+        train_briefly(dqn, f"runs/b{seed}", seed=seed, per=True)
     dqn.train(dqn.Args(resume="runs/b1"))
-    sizes = {label: len(runs) for label, runs in groups()["Acrobot-v1"].items()}
+    sizes = {label: len(runs) for label, runs in groups()["toy_envs:Counter-v0"].items()}
     assert sizes == {"dqn no-per": 2, "dqn per": 2}
 
 

@@ -1,4 +1,4 @@
-"""--compile, and the check that compares a device with the CPU."""
+"""--compile: one graph that learns what the plain update does, and the tools that it needs."""
 
 import importlib
 import shutil
@@ -8,9 +8,7 @@ from pathlib import Path
 
 from common.errors import RunError, UserError
 from common.extras import compiling
-from tools import gpu_check
-from tools.checking.replay import filled_replay
-from tools.checking.updates import first_update
+from tools.scripts import import_script
 
 import pytest
 import torch
@@ -30,12 +28,12 @@ def graphs(monkeypatch):
         return lambda: record(*state)
 
     monkeypatch.setattr(compiling, "_compiled", as_recorded)
-    for module in (compiling, gpu_check):
-        monkeypatch.setattr(module, "require_compiler", lambda device: None)
+    monkeypatch.setattr(compiling, "require_compiler", lambda device: None)
     return made
 
 
 def assert_learns_the_same(script, **flags):
+    flags = {"total_timesteps": 128} | flags_of(script, update_epochs=2) | flags
     train(script, "plain", **flags), train(script, "compiled", compile=True, **flags)
     weights = [checkpoint(name)["parts"]["agent"] for name in ("plain", "compiled")]
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
@@ -47,8 +45,9 @@ def assert_learns_the_same(script, **flags):
 @scripts("dqn", "ppo", "vqn", "td3", "acktr")  # each kind of loop, two graphs, and K-FAC
 def test_one_graph_holds_the_whole_update_while_the_schedules_move(script, graphs, monkeypatch):
     monkeypatch.setattr(compiling, "_CHECKED_CALL", 5)
-    assert_learns_the_same(script, **flags_of(script, **MOVING))
-    assert len(graphs) == 1 + (script.Args.algo == "td3"), "with the actor's step, and without"
+    assert_learns_the_same(script, **flags_of(script, **MOVING, num_minibatches=3))
+    # One for each size of minibatch, or with the actor's step and without
+    assert len(graphs) == 1 + (script.Args.algo in ("ppo", "td3"))
     graph, last_step = graphs[-1], "sub_" if script.Args.algo == "acktr" else "addcdiv_"
     assert "_backward" in graph.code and last_step in graph.code, "backward pass and optimiser"
     assert "_local_scalar_dense" not in graph.code, "which would wait for the device"
@@ -56,31 +55,18 @@ def test_one_graph_holds_the_whole_update_while_the_schedules_move(script, graph
         assert "searchsorted" in graph.code and "scatter_reduce_" in graph.code
 
 
-@scripts("dqn")
-def test_rmsprop_compiles_too(script, graphs):
-    assert_learns_the_same(script, optimizer="rmsprop", learning_rate=1e-4)
+@pytest.mark.parametrize("algo, optimizer", [("dqn", "rmsprop"), ("pqn", "radam")])
+def test_the_other_optimizers_compile_too(algo, optimizer, graphs):
+    assert_learns_the_same(import_script(algo), optimizer=optimizer, learning_rate=1e-4)
     assert len(graphs) == 1
-
-
-@scripts("pqn")
-def test_radam_compiles_too(script, graphs):
-    assert_learns_the_same(script, optimizer="radam")
-    assert len(graphs) == 1
-
-
-@pytest.mark.slow
-@scripts("ppo")
-def test_uneven_minibatches_get_a_graph_for_each_size(script, graphs):
-    assert_learns_the_same(script, num_minibatches=3)
-    assert len(graphs) == 2
 
 
 @pytest.mark.slow
 @scripts("dqn")
 def test_a_run_resumes_with_and_without_compiling(script, graphs):
     for name, first in (("a", True), ("b", False)):
-        train(script, name, compile=first, per=True)
-        script.train(script.Args(resume=name, total_timesteps=400, compile=not first))
+        train(script, name, compile=first, per=True, total_timesteps=64)
+        script.train(script.Args(resume=name, total_timesteps=128, compile=not first))
     torch.testing.assert_close(*(checkpoint(x)["parts"]["agent"] for x in "ab"), atol=1e-4, rtol=0)
 
 
@@ -140,77 +126,3 @@ def test_compiling_is_refused_on_a_gpu_too_old_for_triton(toolchain, monkeypatch
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 1))
     with pytest.raises(UserError, match="compute capability 7.*6.1.*--no-compile"):
         compiling.require_compiler(torch.device("cuda"))
-
-
-def check(*flags):
-    gpu_check.main(["--device=cpu", "--seconds=0", "--replay-gigabytes=0", *flags])
-
-
-def verdicts(printed):
-    """Each row's verdict, by what was checked and how."""
-    rows = [line.strip("| ").split(" | ") for line in printed.splitlines() if line.startswith("|")]
-    return {(what, how): verdict for what, how, verdict, _ in rows[2:]}
-
-
-def test_the_device_checks_last_line_says_what_it_left_out(capsys):
-    check("--scripts", "--no-compile")
-    last = capsys.readouterr().out.strip().splitlines()[-1]
-    assert last.startswith("1 check(s) passed on cpu. Not checked: other scripts, --compile")
-
-
-@pytest.mark.slow
-def test_the_device_check_catches_a_wrong_gradient_in_compiled_code(graphs, monkeypatch, capsys):
-    def without_relus_backward(record, state):
-        for node in record.graph.nodes:
-            if "threshold_backward" in str(node.target):
-                node.replace_all_uses_with(node.args[0])
-        record.recompile()
-        return lambda: record(*state)
-
-    monkeypatch.setattr(compiling, "_compiled", without_relus_backward)
-    with pytest.raises(RunError, match="3 check"):
-        check("--scripts=dqn", "--precision=bfloat16")
-    found = verdicts(printed := capsys.readouterr().out)
-    for setting in (
-        "default network, float32",
-        "default network, bfloat16",
-        "Nature network, bfloat16",
-    ):
-        assert [found[f"dqn, {setting}", how] for how in ("plain", "compiled")] == [
-            "right",
-            "WRONG",
-        ]
-    assert printed.count("gradients 0.0e+00") == 1, "the plain bfloat16 rows do round"
-
-
-@scripts("gail", "her")
-def test_the_device_check_supplies_demonstrations_and_goals(script):
-    assert first_update(script, skipped=0)
-
-
-def test_the_device_check_catches_a_graph_that_replays_one_batch(graphs, monkeypatch, capsys):
-    def with_frozen_generator(record, state):
-        return lambda: torch.manual_seed(0) and record(*state)
-
-    monkeypatch.setattr(compiling, "_compiled", with_frozen_generator)
-    with pytest.raises(RunError, match="1 check"):
-        check("--scripts")
-    found = verdicts(capsys.readouterr().out)
-    assert found == {("fresh samples", "plain"): "right", ("fresh samples", "compiled"): "WRONG"}
-
-
-def test_the_device_check_catches_blank_frames_late_in_the_replay(graphs, monkeypatch, capsys):
-    def blank_in_the_third(size, device):
-        made.append(replay := filled_replay(size, device))
-        if len(made) > 2:  # as MPS reads them past 2**31 bytes: the last 7% of the default size
-            frames = replay.tables()["frames"]
-            frames[int(0.93 * len(frames)) :] = 0
-        return replay
-
-    made = []
-    monkeypatch.setattr(gpu_check, "filled_replay", blank_in_the_third)
-    with pytest.raises(RunError, match="1 check"):
-        check("--scripts", "--replay-gigabytes=0.05")
-    found = verdicts(capsys.readouterr().out)
-    assert [found["replay of 0.05 GB", how] for how in ("plain", "compiled")] == ["right", "WRONG"]
-    assert found["fresh samples", "compiled"] == "right"

@@ -17,7 +17,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from gymnasium.vector.utils import concatenate, create_empty_array
-from helpers import checkpoint, train
+from helpers import checkpoint, train_briefly
 
 minari = pytest.importorskip("minari")
 
@@ -130,15 +130,15 @@ def test_jpeg_images_are_refused_and_the_way_out_gives_the_envs_own_pixels(space
 def test_a_resume_refuses_other_demonstrations_unless_its_checkpoint_has_no_digest(level, actions):
     space = gym.make("CartPole-v1").observation_space
     save(space, np.zeros((3, 4)))
-    train(gail, demos="demos")
+    train_briefly(gail, env_id="CartPole-v1", demos="demos")
     save(space, np.full((3, 4), level), actions=actions)
     with pytest.raises(UserError, match="--demos are not those that this run"):
-        gail.train(gail.Args(resume="run", total_timesteps=320))
+        gail.train(gail.Args(resume="run", total_timesteps=96))
     saved = checkpoint()
-    assert saved["step"] == 256
+    assert saved["step"] == 64
     del saved["parts"]["demos"]
     torch.save(saved, "run/checkpoint.pt")
-    assert gail.train(gail.Args(resume="run", total_timesteps=320))["steps"] == 320
+    assert gail.train(gail.Args(resume="run", total_timesteps=96))["steps"] == 96
 
 
 def arm():

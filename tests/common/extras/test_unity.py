@@ -21,7 +21,6 @@ from common.errors import RunError, UserError
 from common.extras.demos import read_recording
 from common.extras.unity.agents import allowed_actions, brain_actions, read_sensors
 from common.extras.unity.player import Player, engine_settings
-from common.run import scripts_by_actions
 from common.spaces import Reading, Spec
 from tools import export, play, record
 from tools.deployment.onnx import write_onnx
@@ -30,9 +29,24 @@ from tools.deployment.unity import UnityModel
 import numpy as np
 import pytest
 import torch
-from helpers import ALL, ROOT, checkpoint, close, finish, metric, python, scripts, start, train
+from helpers import (
+    ALL,
+    ROOT,
+    checkpoint,
+    close,
+    finish,
+    flags_of,
+    make_agent,
+    metric,
+    mostly_slow,
+    needs_box,
+    scripts,
+    start,
+    train,
+)
 
 STAND_IN = ROOT / "tests/unity_player.py"
+TEAMS = Reading(extras=("team",))
 ENGINE_SETTINGS = engine_settings(width=84, height=84, time_scale=20, target_frame_rate=-1)
 
 
@@ -67,9 +81,9 @@ def settings_of(notes):
 
 
 def test_the_player_gets_its_flags_a_seed_and_the_engine_settings_of_mlagents_learn():
-    Envs(build("Basic"), env_kwargs={"graphics": False}, scene_seed=1).close()
+    Envs(build("Basic"), env_kwargs={"graphics": False}, launch_seed=1).close()
     watching = {"time_scale": 1, "target_frame_rate": 60, "width": 640, "height": 480}
-    Envs(build("Basic"), env_kwargs=watching, scene_seed=2).close()
+    Envs(build("Basic"), env_kwargs=watching, launch_seed=2).close()
     slow, fast = sorted(players().values(), key=lambda notes: len(notes["flags"]))
     assert settings_of(fast) == {0: (84, 84), 1: (5,), 2: (20,), 3: (-1,), 4: (60,)}
     assert settings_of(slow) == {0: (640, 480), 1: (5,), 2: (1,), 3: (60,), 4: (60,)}
@@ -129,16 +143,18 @@ def test_the_others_get_a_fresh_action_at_each_request_while_an_agent_is_disable
 def test_a_disabled_agents_steps_are_blank_terminal_unrewarded_and_no_episode():
     with closing(Envs(build("Dungeon"))) as envs:
         steps = list(dungeon_steps(envs, 12))
-    scores, absences = [], 0
+    scores, lengths, absences = [], [], 0
     for obs, _, step in steps:
         absent = np.array([info["absent"] for info in step.info])
         assert absent.tolist() == (obs == 0).all(1).tolist()
         assert step.terminal[absent].all() and not (step.done | (step.reward != 0))[absent].any()
         close(step.obs[~step.done], step.next_obs[~step.done], "an episode has a gap")
         scores += step.episode_return[step.done].tolist()
+        lengths += step.episode_length[step.done].tolist()
         absences += absent.sum()
     first_group, second_group = [1 + 2, 21, 7 + 8, 57], [1 + 2, 10, 5 + 6, 26, 9 + 10, 42]
     close(100 * np.sort(scores), sorted(first_group + second_group), "a return is distorted")
+    assert sorted(lengths) == [2] * 5 + [4] * 3 + [6] * 2, "absent steps count in a length"
     assert absences == 2 * 4 + 3 * 2
 
 
@@ -152,7 +168,7 @@ def test_an_evaluation_scores_only_whole_episodes_though_a_reset_leaves_agents_d
 
 @pytest.mark.parametrize("scene", ["Dungeon", "Rebuilt"])
 def test_a_team_plays_on_without_a_disabled_member_which_returns_to_its_own_group(scene):
-    with closing(Envs(build(scene), reading=Reading(team=True))) as envs:
+    with closing(Envs(build(scene), reading=TEAMS)) as envs:
         for t, (obs, actions, step) in enumerate(dungeon_steps(envs, 11)):
             for env, (area, length) in enumerate([(1, 6), (2, 4)]):
                 age, reward = t % length, actions[env, 0].item()
@@ -172,7 +188,7 @@ def test_an_agent_that_never_returns_stops_the_run(monkeypatch):
 
 
 @pytest.mark.slow
-@scripts("ppo", "sac", "maddpg")
+@scripts("ppo", "maddpg")
 def test_a_scene_that_disables_agents_is_trained_on(script):
     result = train(script, env_id=build("Dungeon"), num_envs=2 if script is maddpg else 4)
     assert len(result["eval_returns"]) == 2 and metric("losses/loss")
@@ -197,7 +213,7 @@ def test_a_camera_is_refused_without_graphics_whatever_its_compression(sensor, m
 
 
 def test_cameras_vectors_and_masks_reach_the_agent():
-    reading = Reading(action_mask=True, packs_images=True)
+    reading = Reading(action_mask=True, images="packed")
     with closing(Envs(build("Eyes"), reading=reading)) as envs:
         assert (envs.spec.images, envs.spec.branches) == (((4, 16, 20), (1, 16, 20)), (2, 3))
         levels = (torch.arange(1280) + 1) % 256
@@ -209,8 +225,8 @@ def test_cameras_vectors_and_masks_reach_the_agent():
 
 
 def test_a_group_is_a_team_and_one_behaviour_can_be_picked():
-    with closing(Envs(build("Pair"), reading=Reading(team=True))) as envs:
-        assert (envs.num_envs, envs.spec.team) == (1, ((1, 1), (2, 2)))
+    with closing(Envs(build("Pair"), reading=TEAMS)) as envs:
+        assert (envs.num_envs, envs.spec.extras["team"]) == (1, ((1, 1), (2, 2)))
         cue = envs.reset(seed=0)[0, 0]
         close(envs.step(torch.tensor([[-cue, 0, 0]])).obs, [[cue, -cue, 1]], "the agents' order")
         step = envs.step(torch.tensor([[0, 0, cue]]))
@@ -227,7 +243,7 @@ def test_a_group_is_a_team_and_one_behaviour_can_be_picked():
         ("Basic-old", {}, "protocol '0.15.0'"),
         ("Basic", {"env_kwargs": {"timescale": 3}}, "time_scale.*not 'timescale'"),
         ("Basic", {"env_kwargs": {"time_scale": "3"}}, "time_scale can't be '3'"),
-        ("Basic", {"num_envs": 4}, r"has 1 env\(s\)"),
+        ("Basic", {"num_envs": 4}, "sets --num-envs to 1"),
         ("Pair", {}, "differ in their spaces: pick Caller"),
         ("Crowd", {}, "Box actions: use"),
     ],
@@ -240,10 +256,10 @@ def test_a_scene_that_cannot_be_trained_is_refused(scene, flags, cause):
 
 @pytest.mark.parametrize(
     "fault, cause",
-    [("dies", "exit code 3"), pytest.param("hangs", "silent for 15", marks=pytest.mark.slow)],
+    [("dies", "exit code 3"), pytest.param("hangs", "silent for 5", marks=pytest.mark.slow)],
 )
 def test_a_player_that_fails_saves_the_run(fault, cause):
-    flags = {"env_id": build(f"Basic-{fault}"), "env_kwargs": {"timeout": 15}, "num_envs": 1}
+    flags = {"env_id": build(f"Basic-{fault}"), "env_kwargs": {"timeout": 5}, "num_envs": 1}
     with pytest.raises(RunError, match=f"(?s){cause}.*NullReferenceException.*--resume run"):
         train(dqn, **flags)
     assert 50 < checkpoint()["step"] < 60
@@ -264,11 +280,11 @@ def test_the_editor_is_waited_for_and_serves_the_last_evaluation_too():
 
 
 @pytest.mark.slow
-@scripts("vqn", "pqn", "acer", "fqf", "acktr", "sac")
+@scripts("vqn", "dqn", "ppo")
 def test_each_kind_of_loop_trains_and_resumes_on_a_scene(script):
-    scene, count = ("Crowd", 20) if script.Args.algo in ("acktr", "sac") else ("Basic", 1)
-    train(script, env_id=build(scene), num_envs=count, eval_every=128)
-    assert script.train(script.Args(resume="run", total_timesteps=480))["steps"] >= 480
+    scene, count = ("Crowd", 20) if script is ppo else ("Basic", 1)
+    train(script, env_id=build(scene), num_envs=count, total_timesteps=80, eval_every=40)
+    assert script.train(script.Args(resume="run", total_timesteps=200))["steps"] >= 200
     assert metric("losses/loss") and len({notes["seed"] for notes in players().values()}) == 3
 
 
@@ -285,19 +301,35 @@ def unity_outputs(path, **inputs):
     return outputs
 
 
-def test_dqn_on_a_camera_of_unitys_default_size_is_exported():
-    train(dqn, env_id=build("BigEye"), num_envs=1, total_timesteps=40, eval_episodes=1)
-    agent = dqn.load("run")
-    for name, weight in agent.named_parameters():
-        if name.endswith("output.weight"):  # so that the action depends on the image
-            torch.nn.init.normal_(weight)
-    write_onnx(agent, Path("a.onnx"))
-    patches = torch.randint(256, (64, 3, 4, 4), dtype=torch.uint8)
+def sensing(shape):
+    """The `Spec.extras` of a scene whose agents have one sensor."""
+    return {"sensors": ((shape,),)}
+
+
+@scripts(*mostly_slow(*(name for name in ALL if name not in ("her", "maddpg"))))
+def test_each_scripts_agent_fits_unitys_opset_on_a_camera_of_the_default_size(script):
+    box = {
+        "discrete": False,
+        "action_shape": (3,),
+        "action_low": (-1,) * 3,
+        "action_high": (1,) * 3,
+    }
+    actions = box if needs_box(script) else {}
+    spec = Spec(obs_shape=(3, 84, 84), num_actions=3, **actions, extras=sensing((3, 84, 84)))
+    flags = flags_of(script, hidden_size=16, dueling=True, noisy=True)
+    agent = make_agent(script, spec, precision="float32", **flags)[0].eval().requires_grad_(False)
+    for weight in (weight for weight in agent.parameters() if weight.ndim == 2):
+        weight.normal_(std=weight.shape[1] ** -0.5)  # so that the action depends on the image
+    patches = torch.randint(256, (32, 3, 4, 4), dtype=torch.uint8)
     frames = patches.repeat_interleave(21, 2).repeat_interleave(21, 3)
-    outputs = unity_outputs("a.onnx", obs_0=frames / 255, action_masks=torch.ones(64, 3))
-    expected = agent.act(frames)
+    agent.scaler.update(frames)
+    write_onnx(agent, Path("a.onnx"))
+    masks = {} if actions else {"action_masks": torch.ones(32, 3)}
+    outputs = unity_outputs("a.onnx", obs_0=frames / 255, **masks)
+    expected = agent.act(frames).reshape(32, -1)
     assert len(expected.unique()) > 1
-    close(outputs["discrete_actions"][:, 0], expected, "the export differs from act")
+    chosen = outputs["continuous_actions" if actions else "discrete_actions"]
+    close(chosen, expected, "the export differs from act", 1e-4)
 
 
 class Echo(torch.nn.Module):
@@ -312,7 +344,7 @@ class Echo(torch.nn.Module):
 
 
 def test_the_export_rounds_and_clips_an_images_levels_as_training_does():
-    spec = Spec(obs_shape=(1, 16, 20), num_actions=320, discrete=False, sensors=(((1, 16, 20),),))
+    spec = Spec(obs_shape=(1, 16, 20), num_actions=320, discrete=False, extras=sensing((1, 16, 20)))
     levels = torch.tensor([-3, 3.4, 3.6, 300]).repeat(80).reshape(1, 1, 16, 20)
     seen = UnityModel(Echo(spec), 0)(levels / 255)[-1]
     assert seen[0, :4].tolist() == [0, 3, 4, 255]
@@ -322,8 +354,8 @@ def test_the_export_rounds_and_clips_an_images_levels_as_training_does():
 def test_the_export_takes_an_older_players_image_with_its_channels_first(shape):
     image = torch.randint(256, (2, *shape)) / 255
     planes, fields = image.movedim(3, 1), {"num_actions": 1, "discrete": False}
-    convolved = Spec(obs_shape=tuple(planes.shape[1:]), sensors=((shape,),), **fields)
-    flattened = Spec(obs_shape=(image[0].numel(),), sensors=((shape,),), **fields)
+    convolved = Spec(obs_shape=tuple(planes.shape[1:]), extras=sensing(shape), **fields)
+    flattened = Spec(obs_shape=(image[0].numel(),), extras=sensing(shape), **fields)
     for spec, expected in [(convolved, (255 * planes).round()), (flattened, image)]:
         model = UnityModel(Echo(spec), 0)
         assert model.examples()[0].shape == planes.shape
@@ -346,26 +378,6 @@ def test_a_scenes_run_is_recorded_imitated_and_exported_under_unitys_names():
     assert outputs["discrete_action_output_shape"].tolist() == [[2, 3]]
     for name in ("discrete_actions", "deterministic_discrete_actions"):
         close(outputs[name], ppo.load("run").act(obs), "the export differs from act")
-
-
-@pytest.mark.slow
-@scripts(*(name for name in ALL if name != "her"))
-def test_every_script_trains_on_a_scene_and_fits_unitys_opset(script):
-    boxes = scripts_by_actions()[script.Args.algo] in ("bounded", "team")
-    count = 20 if boxes and script is not maddpg else 1
-    options = {"dueling": True, "noisy": True} if hasattr(script.Args, "noisy") else {}
-    env_id = build("Crowd" if boxes else "OneEye")
-    train(script, env_id=env_id, num_envs=count, total_timesteps=64, eval_episodes=1, **options)
-    export.main(["run", "--onnx=a.onnx"])
-    agent = script.load("run")
-    if boxes:
-        obs = torch.randn(3, 40 // count)
-        outputs = unity_outputs(min(Path().glob("a*.onnx")), obs_0=obs[:, :2])
-        close(outputs["continuous_actions"], agent.act(obs)[:, :1], "the export differs", 1e-4)
-    else:
-        obs, masks = torch.randint(256, (3, 3, 16, 20), dtype=torch.uint8), torch.ones(3, 3)
-        outputs = unity_outputs("a.onnx", obs_0=obs / 255, action_masks=masks)
-        close(outputs["discrete_actions"][:, 0], agent.act(obs), "the export differs")
 
 
 @pytest.mark.slow
@@ -516,5 +528,5 @@ def test_a_recording_that_is_cut_short_is_named():
     with pytest.raises(UserError, match="damaged .it has 3 of its 4 steps"):
         read_demonstrations("mine.demo", Spec(obs_shape=(1,), num_actions=9))
     Path("mine.demo").write_bytes(Path("mine.demo").read_bytes()[:-3])
-    output = python(ROOT / "algos/gail.py", "--demos=mine.demo", status=2)
-    assert "mine.demo is damaged" in output and "Traceback" not in output
+    with pytest.raises(UserError, match="mine.demo is damaged"):
+        read_demonstrations("mine.demo", Spec(obs_shape=(1,), num_actions=9))

@@ -5,9 +5,12 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 from algos import dqn
+from common import device
 from common.errors import UserError
+from common.extras.torchrun import process_group
 
 import pytest
 import torch
@@ -21,13 +24,24 @@ from helpers import (
     finish,
     is_learning,
     make_agent,
+    metric,
     random_batch,
     same_weights,
     start,
     wait_for,
     words,
 )
-from hosts import ADDRESSES, network, processes_on
+from hosts import (
+    ADDRESSES,
+    addresses,
+    commands,
+    listening,
+    needs_strace,
+    network,
+    pretend_gpus,
+    processes_on,
+    shell,
+)
 
 
 @pytest.fixture
@@ -47,9 +61,10 @@ def torchrun(hosts, node, nodes, *command):
 
 
 @pytest.mark.slow
-def test_processes_agree_on_everything_but_their_experience(hosts):
+def test_processes_agree_on_everything_but_their_experience_and_leave_no_thread(hosts):
     finish(torchrun(hosts, 0, 1, ROOT / "tests/rank.py"))
     first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    assert "gloo" not in first["threads"] + second["threads"], "which can abort a process's exit"
     for name in (*ALL, "vectors", "compiled"):
         assert same_weights(first[name]["agent"], second[name]["agent"]), name
         assert same_weights(first[name]["agent"], checkpoint(name)["parts"]["agent"]), name
@@ -60,7 +75,7 @@ def test_processes_agree_on_everything_but_their_experience(hosts):
     )
     assert first["dqn"]["result"] == second["dqn"]["result"]
     replays = [each["own"]["replay"] for each in checkpoint("dqn")["processes"]]
-    assert [replay["adds"] for replay in replays] == [320 // 8] * 2  # steps count over both
+    assert [replay["adds"] for replay in replays] == [96 // 8] * 2  # steps count over both
     for name, reason in (("score", "stop_at_return"), ("time", "max_minutes")):
         assert first[name] == second[name] and first[name]["stop_reason"] == reason
         assert checkpoint(name)["step"] == first[name]["steps"]
@@ -79,41 +94,58 @@ def test_processes_agree_on_everything_but_their_experience(hosts):
 
 
 @pytest.mark.slow
-def test_no_gloo_thread_outlives_a_run_to_abort_its_exit(hosts):
-    Path("program.py").write_text(f"""
-import pathlib, sys
-sys.path.insert(1, {str(ROOT)!r})
-from algos import dqn
-dqn.train(dqn.Args(run_dir="run", **{brief("dqn")!r}))
-print("threads:", [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")])
-""")
-    output = finish(torchrun(hosts, 0, 1, "program.py"))
-    assert output.count("threads:") == 2 and "gloo_" not in output
-
-
-@pytest.mark.slow
-def test_two_hosts_stop_together_survive_a_kill_and_resume(hosts):
+def test_two_hosts_survive_a_kill_resume_and_stop_together(hosts):
     def launch(*flags):
         return [torchrun(hosts, node, 2, ROOT / "algos/dqn.py", *flags) for node in (0, 1)]
 
     nodes = launch("--run-dir=run", *words(brief("dqn")), "--total-timesteps=1e9")
     wait_for(is_learning, nodes[0])
-    nodes[1].send_signal(signal.SIGINT)  # Ctrl-C on the host that writes nothing
-    assert "To go on: start torchrun on each host" in finish(nodes[0], None)
-    assert "dqn on" not in finish(nodes[1], None)
-    step = checkpoint()["step"]
-    assert step >= 1000 and len(checkpoint()["processes"]) == 2
-
-    nodes = launch("--resume=run")
-    size = Path("run/metrics.csv").stat().st_size
-    wait_for(lambda: Path("run/metrics.csv").stat().st_size > size, nodes[0])
     [worker] = set(processes_on(hosts[1])) - {nodes[1].pid}
     os.kill(worker, signal.SIGKILL)
     assert "lost contact with another process" in finish(nodes[0], 1)
     finish(nodes[1], 1)
-    assert checkpoint()["step"] > step and len(checkpoint()["processes"]) == 2
-    step = checkpoint()["step"]
+    assert (step := checkpoint()["step"]) >= 1000 and len(checkpoint()["processes"]) == 2
 
-    for node in launch("--resume=run", f"--total-timesteps={step + 64}"):
-        finish(node)
-    assert checkpoint()["step"] == step + 64 and not list(Path("second").iterdir())
+    nodes = launch("--resume=run")
+    wait_for(lambda: metric("losses/loss")[-1][0] > step, nodes[0])
+    nodes[1].send_signal(signal.SIGINT)  # Ctrl-C on the host that writes nothing
+    assert "To go on: start torchrun on each host" in finish(nodes[0], None)
+    assert "dqn on" not in finish(nodes[1], None)
+    assert checkpoint()["step"] > step and len(checkpoint()["processes"]) == 2
+    assert not list(Path("second").iterdir())
+
+
+@pytest.mark.slow
+@needs_strace
+def test_the_docs_command_for_one_host_keeps_to_loopback():
+    [command] = commands("scaling.md", "torchrun")
+    Path("algos").symlink_to(ROOT / "algos")
+    flags = words(brief("ppo") | {"total_timesteps": 10**9, "run_dir": "run"})
+    with network(2) as [host, _]:  # a host with another interface to listen on
+        script = " ".join(["exec env", command, *flags])
+        process = shell(host, script, trace="trace", CUDA_VISIBLE_DEVICES="")
+        wait_for(is_learning, process)
+        sockets = listening(host)
+        process.send_signal(signal.SIGINT)
+        output = finish(process, None)
+    assert sockets and all(line.split()[3].startswith("127.0.0.1:") for line in sockets), sockets
+    used = addresses("trace", "bind", "connect", "sendto", "sendmmsg")
+    assert {address for address, _ in used} <= {"127.0.0.1", "::1"}, used
+    assert len(checkpoint()["processes"]) == 2
+    launcher = " ".join(command.split(" algos/")[0].split())
+    assert f"To go on: {launcher} algos/ppo.py --resume run" in output
+
+
+@pytest.mark.parametrize(
+    "count, asked, nccl", [(2, "auto", True), (2, "cpu", False), (1, "auto", False)]
+)
+def test_nccl_is_asked_for_only_with_a_gpu_for_each_process(count, asked, nccl, monkeypatch):
+    pretend_gpus(monkeypatch, count)
+    for name, value in {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("common.extras.torchrun.dist", dist := Mock(is_initialized=lambda: False))
+    with process_group(asked):
+        assert ("nccl" in dist.init_process_group.call_args.args[0]) == nccl
+    if count == 1:
+        with pytest.raises(UserError, match="--nproc-per-node 1, or --device cpu"):
+            device.pick_device(asked)

@@ -41,7 +41,7 @@ NOTE = """\
 # Exported from plainrl (MIT licence): the script, then plain versions of what it imports.
 # It has no resume, workers, torchrun or --compile. For those, use `plainrl fork`.
 """
-LESSON_LINES = 200  # a script this short is exported without Atari, which would double it
+LESSON_LINES = 200  # a script this short is a first lesson, and is exported without Atari
 # What a script may do without, and how the plain parts' statements that serve only that begin.
 ONLY_FOR = {
     "atari": r"if (find_game|(self\.)?spec\.pixels)|(require\(args\.)?terminal_on_life_loss",
@@ -58,6 +58,7 @@ FOR_ACTIONS = {
     "multi": {"box"},
     "unknown": {"box", "bounded", "discrete"},
 }
+OURS = r"(from |import (.*, )?)(\.|(plainrl|common)\b)"  # an import of plainrl
 HOLDERS = "run", "envs", "replay", "step", "spec", "scaler", "args"  # of common/'s objects
 
 
@@ -101,7 +102,7 @@ def read_script(path: Path) -> Script:
     text = FINDS_COMMON.sub("", read_python(path))
     tree, needs = ast.parse(text), {}
     imports = [x for x in ast.walk(tree) if isinstance(x, ast.Import | ast.ImportFrom)]
-    ours = [x for x in imports if re.match(r"\w+ (\.|(plainrl|common)\b)", ast.unparse(x))]
+    ours = [x for x in imports if re.match(OURS, ast.unparse(x))]
     for node in ours:
         if node not in tree.body or not re.match(r"from (plainrl\.)?common\.", ast.unparse(node)):
             refuse(path, f"has `{ast.unparse(node)}`")
@@ -269,13 +270,14 @@ def export(algo: str, *, atari: bool = False) -> str:
     statements = [node for text in parts.values() for node in ast.parse(text).body]
     names = {name: f"plain_{name}" for name in taken & defines(*statements)}
     names |= {name: alias for alias, name in script.needs.items()}
+    names = {old: new for old, new in names.items() if old != new}
     imports = imports_of(originals)
     used = uses(*statements) | {"annotations"}
     imports = {name: imports[name] for name in imports.keys() & used}
     for name in sorted(taken & used - defines(*statements)):
         if name not in imports or imports[name] != script.imports.get(name):
             raise UserError(f"the plain parts use the name {name}: rename it in {path.name}")
-    parts = {name: renamed(text, names) for name, text in parts.items()}
+    parts = {name: renamed(text, names) if names else text for name, text in parts.items()}
 
     bodies = {name: ast.parse(text).body for name, text in parts.items()}
     early = needed_early(ast.parse(script.body).body, [x for body in bodies.values() for x in body])

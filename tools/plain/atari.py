@@ -38,7 +38,7 @@ class AtariEnvs(Envs):
         self.num_envs, self.device, self.args = num_envs, args.device, args
 
     def step(self, actions: Tensor) -> Step:
-        lives, step = self.info["lives"], super().step(actions)
-        lost = (self.info["lives"] < lives) & ~step.done  # or they are the next game's lives
+        lives, step = self.infos["lives"], super().step(actions)
+        lost = (self.infos["lives"] < lives) & ~step.done  # or they are the next game's lives
         terminal = step.terminal | (lost & bool(self.args.terminal_on_life_loss))
         return step._replace(reward=np.clip(step.reward, -1, 1), terminal=terminal)

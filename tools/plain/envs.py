@@ -61,26 +61,28 @@ class Envs:
 
     def __init__(self, args: RunArgs, num_envs: int) -> None:
         require(args.terminal_on_life_loss is not True, "--terminal-on-life-loss is for Atari")
-        options: Any = {"vector_kwargs": {"autoreset_mode": "SameStep"}, **(args.env_kwargs or {})}
         try:
-            self.vector: Any = gym.make_vec(args.env_id, num_envs, "sync", **options)
+            envs = [gym.make(args.env_id, **args.env_kwargs or {}) for _ in range(num_envs)]
         except (gym.error.Error, ImportError, TypeError) as error:
             raise UserError(f"Gymnasium can't make {args.env_id}: {error}") from error
+        # Observations are copied, or a reset could overwrite an episode's last one.
+        makers = [lambda: gym.wrappers.TransformObservation(envs.pop(), np.copy, None)] * num_envs
+        self.vector: Any = gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
         self.spec = describe(self.vector.single_observation_space, self.vector.single_action_space)
-        self.max_steps = getattr(self.vector.spec, "max_episode_steps", 0) or 10_000  # to evaluate
+        self.max_steps = getattr(self.vector.envs[0].spec, "max_episode_steps", 0) or 10_000
         self.num_envs, self.device = num_envs, args.device
 
     def reset(self, seed: tuple[int, ...]) -> Tensor:
         """Start new episodes. Two different seeds share no env's random stream."""
         seeds = np.random.default_rng(seed).integers(2**31, size=self.num_envs)
-        obs, self.info = self.vector.reset(seed=seeds if self.spec.pixels else seeds.tolist())
+        obs, self.infos = self.vector.reset(seed=seeds if self.spec.pixels else seeds.tolist())
         self.returns = np.zeros(self.num_envs)
         return to_inputs(obs, self.spec, self.device)
 
     def step(self, actions: Tensor) -> Step:
-        obs, reward, terminal, truncated, self.info = self.vector.step(actions.numpy(force=True))
+        obs, reward, terminal, truncated, self.infos = self.vector.step(actions.numpy(force=True))
         done, returns = terminal | truncated, self.returns + reward
-        final = [self.info["final_obs"][i] if ended else obs[i] for i, ended in enumerate(done)]
+        final = [self.infos["final_obs"][i] if ended else obs[i] for i, ended in enumerate(done)]
         obs, next_obs = (to_inputs(x, self.spec, self.device) for x in (obs, final))
         self.returns = returns * ~done
         return Step(obs, next_obs, reward.astype(np.float32), terminal, done, returns)

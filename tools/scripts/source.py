@@ -19,18 +19,19 @@ def read_python(path: Path) -> str:
     return text
 
 
-def global_names(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator[ast.Name]:
+def global_names(root: ast.AST) -> Iterator[ast.Name]:
     """Every use of a name that no enclosing function binds."""
-    if isinstance(node, ast.FunctionDef | ast.Lambda):
-        for part in ast.walk(node):
-            if isinstance(part, ast.arg):
-                local |= {part.arg}
-            elif isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                local |= {part.id}
-    if isinstance(node, ast.Name) and node.id not in local:
-        yield node
-    for child in ast.iter_child_nodes(node):
-        yield from global_names(child, local)
+    waiting = [(root, frozenset[str]())]
+    while waiting:
+        node, local = waiting.pop()
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            parts = list(ast.walk(node))
+            local |= {x.arg for x in parts if isinstance(x, ast.arg)}
+            local |= {x.id for x in parts if isinstance(x, ast.Name) and type(x.ctx) is ast.Store}
+        if not isinstance(node, ast.Name):
+            waiting += [(child, local) for child in ast.iter_child_nodes(node)]
+        elif node.id not in local:
+            yield node
 
 
 def uses(*nodes: ast.AST) -> set[str]:

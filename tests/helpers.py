@@ -42,7 +42,7 @@ def mostly_slow(*algos):
 
 
 def one_of(*algos):
-    """For code that these share to the letter: the first stands for all, but not for a copy."""
+    """For shared code or a long run: the first stands for all, unless --script names a copy."""
     return algos if any(word.startswith("--script") for word in sys.argv) else algos[:1]
 
 

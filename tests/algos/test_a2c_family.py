@@ -18,6 +18,7 @@ from helpers import (
     make_agent,
     make_args,
     mostly_slow,
+    one_of,
     quick_rates,
     random_obs,
     scripts,
@@ -188,7 +189,7 @@ def test_the_policy_finds_a_small_mdps_best_actions(script):
     close(script.load("run").act(torch.eye(3)), [0, 1, 1], "the advantage's sign, or γ")
 
 
-@scripts(*mostly_slow(*POLICY))
+@scripts(*mostly_slow("ppo", *one_of("a2c", "acktr")))
 def test_the_policy_finds_the_best_action_in_asymmetric_bounds(script):
     flags = {"total_timesteps": 10_000, "num_envs": 16, "num_steps": 4}
     flags |= {**quick_rates(script, 2e-2), "eval_every": 0, "norm_obs": False}
@@ -199,7 +200,7 @@ def test_the_policy_finds_the_best_action_in_asymmetric_bounds(script):
 
 
 @pytest.mark.slow
-@scripts(*POLICY)
+@scripts(*one_of("acktr", "a2c", "ppo"))
 def test_the_default_policy_is_not_pinned_to_a_corner_of_its_bounds(script):
-    flags = {"total_timesteps": 100_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
+    flags = {"total_timesteps": 60_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
     assert script.train(script.Args(env_id="toy_envs:Corner-v0", **flags))["eval_return"] > 0.9

@@ -16,6 +16,7 @@ from helpers import (
     make_agent,
     make_args,
     mostly_slow,
+    one_of,
     random_batch,
     same_weights,
     scripts,
@@ -231,7 +232,7 @@ def test_init_from_takes_the_runs_alpha_unless_one_is_given(script):
         close(script.load(folder).log_alpha.exp(), expected, f"α is not the one {folder}")
 
 
-@scripts(*mostly_slow(*CONTINUOUS))
+@scripts(*mostly_slow("sac", *one_of("td3", "ddpg")))
 def test_the_actor_finds_the_best_action_in_asymmetric_bounds(script):
     flags = {"num_envs": 16, "learning_rate": 1e-2, "total_timesteps": 4800, "hidden_size": 64}
     flags |= {"learning_starts": 1000, "train_frequency": 16, "batch_size": 64}
@@ -240,7 +241,7 @@ def test_the_actor_finds_the_best_action_in_asymmetric_bounds(script):
 
 
 @pytest.mark.slow
-@scripts(*CONTINUOUS)
+@scripts(*one_of(*CONTINUOUS))
 def test_the_default_actor_is_not_pinned_to_a_corner_of_its_bounds(script):
-    flags = {"total_timesteps": 16_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
+    flags = {"total_timesteps": 12_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
     assert script.train(script.Args(env_id="toy_envs:Corner-v0", **flags))["eval_return"] > 0.9

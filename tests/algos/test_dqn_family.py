@@ -436,7 +436,7 @@ def grid(script, low, high):
     return {"v_min": low, "v_max": high} if script.Args.algo == "c51" else {}
 
 
-@scripts(*mostly_slow(*VALUE))
+@scripts(*mostly_slow(*one_of(*WITH_MAXIMUM), "mdqn"))
 def test_q_values_match_a_small_mdps_exact_ones(script):
     flags = grid(script, -4.0, 4.0) or {"kappa": 20.0}  # squared errors settle soonest
     agent = learn(script, "Chain", gamma=0.5, per=True, **flags)
@@ -499,7 +499,7 @@ def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
     scale = 1000  # far above κ
     truth = scale * fractions**6  # the quantile function
     flags = {"hidden_size": 128, "learning_rate": 1e-3, "num_quantiles": 8, "kappa": 20.0}
-    agent = learn(script, "Bandit", {"arms": [truth.tolist()]}, 1500, **flags)
+    agent = learn(script, "Bandit", {"arms": [truth.tolist()]}, 1000, **flags)
 
     def distance(returns, widths):
         stairs = torch.searchsorted(widths.cumsum(0)[:-1], fractions)
@@ -515,7 +515,7 @@ def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
 
 
 @pytest.mark.slow
-@scripts("dqn", *DISTRIBUTIONAL)
+@scripts(*one_of(*QUANTILE, "dqn", "c51"))
 def test_the_defaults_learn_a_lotterys_mean_and_chance(script):
     flags = {"env_id": "toy_envs:Bandit-v0", "env_kwargs": {"arms": [[30.0, 0, 0, 0, 0]]}}
     script.train(script.Args(**flags, total_timesteps=20_000, run_dir="run", device="cpu"))

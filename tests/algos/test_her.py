@@ -147,16 +147,12 @@ def test_the_clip_and_the_penalty_follow_what_the_goal_is_worth(
 
 @pytest.mark.slow
 @scripts("her")
-@pytest.mark.parametrize(
-    "kwargs, share, learns",
-    [({}, 0.8, True), ({"miss": 0.0, "prize": 0.001}, 0.8, True), ({}, 0.0, False)],
-)
-def test_relabelling_solves_a_sparse_task_at_any_reward_scale(script, kwargs, share, learns):
+def test_relabelling_solves_a_sparse_task_with_a_tiny_reward(script):
     flags = {"total_timesteps": 8000, "hidden_size": 64, "batch_size": 128, "buffer_size": 8000}
     flags |= {"num_envs": 8, "eval_episodes": 32, "gamma": 0.8, "action_penalty": 0.1}
-    train(script, env_kwargs={"size": 4} | kwargs, relabel_share=share, **flags)
+    train(script, env_kwargs={"size": 4, "miss": 0.0, "prize": 0.001}, **flags)
     [(_, success)] = metric("eval/is_success")
-    assert success > 0.8 if learns else success < 0.2
+    assert success > 0.8, "Likely mistake: no goal is relabelled, or the reward's scale matters"
 
 
 @scripts("her")

@@ -20,6 +20,7 @@ _ADVICE = {
     errno.ENOSPC: "free some space, then use --resume or, if nothing was saved, the same command",
     errno.ENOENT: "the run's folder was moved or deleted",
     errno.EACCES: "it is read-only, or another program has it open",
+    errno.EROFS: "copy the run to a disk that is not read-only",
 }
 _AgentT = TypeVar("_AgentT", bound=torch.nn.Module)
 

@@ -1,8 +1,8 @@
 """The flags that every script has, and the one order in which a flag gets its value."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self, TypeVar
 
 from . import traits
@@ -63,6 +63,7 @@ class RunArgs:
     overlaps: ClassVar[bool] = False  # whether it learns between `envs.send` and `envs.recv`
     env_extras: ClassVar[tuple[str, ...]] = ()  # the entries of `Spec.extras` that its agent reads
     eval_epsilon = 0.0  # the chance of a random action in evaluation; a script may make it a flag
+    passed: tuple[str, ...] = field(default=(), repr=False, compare=False)  # given flags' names
 
     env_id: _EnvId = "CartPole-v1"  # an Atari game, a Gymnasium id, or my_module:NAME for your own
     env_kwargs: Annotated[Flags, CODE] = field(default_factory=dict)  # JSON, for its constructor
@@ -110,15 +111,15 @@ class RunArgs:
     on_evaluation: Annotated[OneCommand[Callable[..., Any] | None], Group("")] = None
     on_step: OneCommand[Callable[..., Any] | None] = None  # gets the `Run`, between two steps
 
-    def __new__(cls, **passed: Any) -> Self:
+    def __new__(cls, **flags: Any) -> Self:
         args = super().__new__(cls)
-        vars(args).update(passed=frozenset(passed), from_command_line=False)
+        # `dataclasses.replace` passes its changes, and then the other fields, from `passed` on.
+        vars(args).update(passed=(*takewhile("passed".__ne__, flags),), from_command_line=False)
         return args
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):  # an assignment counts as passing the flag
-            vars(self)["passed"] |= {name}
-        vars(self)[name] = value
+        given = value if name == "passed" else {name} & vars(self).keys()  # an assignment counts
+        vars(self).update({name: value, "passed": (*{*self.passed, *given},)})
 
     def check(self) -> None:
         """Refuse flags that don't go together."""
@@ -127,7 +128,7 @@ class RunArgs:
 
     def only_if(self, condition: bool, otherwise: str, *names: str) -> None:
         """Unless `condition` holds, refuse any of `names` that was given: "X has no effect ..."."""
-        for name in () if condition else vars(self)["passed"].intersection(names):
+        for name in () if condition else set(self.passed).intersection(names):
             if not any(getattr(self, name) is off for off in (None, False)):
                 raise UserError(f"{flag_name(name)} has no effect {otherwise}: leave it out")
 
@@ -143,7 +144,7 @@ def resolve(defaults: Flags, preset: Mapping[str, Any], saved: Flags, typed: Fla
 
 
 def flag_values(args: RunArgs) -> Flags:
-    return {entry.name: getattr(args, entry.name) for entry in dataclasses.fields(args)}
+    return {name: getattr(args, name) for name in traits.kinds_of(type(args))}
 
 
 def saved_flags(args: RunArgs) -> Flags:
@@ -154,19 +155,18 @@ def saved_flags(args: RunArgs) -> Flags:
 
 def typed_flags(args: RunArgs) -> Flags:
     """Those that were typed, passed, assigned or changed in place, even to their default."""
-    defaults, passed = flag_values(type(args)()), vars(args)["passed"]
+    defaults, passed = flag_values(type(args)()), args.passed
     values = {name: x for name, x in flag_values(args).items() if x is not PRESET}
     return {name: x for name, x in values.items() if name in passed or _differ(x, defaults[name])}
 
 
-def _with_values(args: ArgsT, values: Flags, typed: Flags) -> ArgsT:
+def _with_values(args: ArgsT, values: Flags, typed: Flags, untyped: Flags) -> ArgsT:
     """New `Args` of the same script, checked, whose `only_if` refuses only what was `typed`."""
     if unfilled := [name for name, value in values.items() if value is PRESET]:
         raise UserError(f"{flag_name(unfilled[0])} is PRESET, but the presets have no row for it")
-    filled, defaults = type(args)(**check_values(type(args), values)), flag_values(type(args)())
-    # A program may pass every flag along, as `dataclasses.replace` does, and mean nothing by it.
-    strict = vars(args)["from_command_line"]
-    vars(filled)["passed"] = {x for x in typed if strict or _differ(typed[x], defaults[x])}
+    filled, strict = type(args)(**check_values(type(args), values)), vars(args)["from_command_line"]
+    # A program may pass every flag along, and mean nothing by those that change nothing.
+    vars(filled)["passed"] = tuple(x for x in typed if strict or _differ(typed[x], untyped[x]))
     return filled
 
 
@@ -201,7 +201,8 @@ def apply_preset(args: ArgsT, presets: Presets, spec: Spec, saved: Flags | None 
         raise UserError(f"--network {network} can't read {seen}: leave it out")
     if network not in networks_of(presets):
         raise UserError(f"{args.algo} has no --network {network}: use small")
-    return _with_values(args, values | {"preset": name}, typed)
+    untyped = resolve(defaults, preset, saved, {})
+    return _with_values(args, values | {"preset": name}, typed, untyped)
 
 
 def networks_of(presets: Presets) -> tuple[str, ...]:

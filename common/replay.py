@@ -111,7 +111,7 @@ class Replay:
         self._starting = np.ones(num_envs, bool)
         self._has_step = np.zeros(size, bool)
         self._adds = 0
-        if len(self.tables()) < 6 + len(extras):
+        if len({*self.tables(), "heads", "newest", "adds", "max_mass"}) < 10 + len(extras):
             raise ValueError(f"one of the extras {[*extras]} has the name of a replay's own table")
 
     @classmethod

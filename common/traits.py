@@ -42,8 +42,8 @@ def flag_name(name: str) -> str:
 
 
 def kinds_of(cls: type) -> dict[str, Any]:
-    """The type of each field of a dataclass."""
-    return {entry.name: _hints(cls)[entry.name] for entry in dataclasses.fields(cls)}
+    """The type of each field of a dataclass that is a flag."""
+    return {x.name: _hints(cls)[x.name] for x in dataclasses.fields(cls) if x.name != "passed"}
 
 
 def traits_of(cls: type, name: str) -> list[Any]:
@@ -92,7 +92,7 @@ def _checked(flag: str, value: Any, kind: Any) -> Any:
     else:
         return value
     if not valid:
-        raise UserError(f"{flag} must be {wanted}, not {value}")
+        raise UserError(f"{flag} must be {wanted}, not {value!r}")
     return value
 
 

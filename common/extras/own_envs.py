@@ -8,6 +8,7 @@ import io
 import os
 import re
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -16,7 +17,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..envs.backend import Recipe
+from ..envs.backend import Outcome, Recipe
 from ..envs.gym_envs import GymEnvs, layers
 from ..errors import UserError, first_line, missing_extra
 from ..spaces import Reading, Spec, make_encoder
@@ -26,6 +27,7 @@ OLD_API = (
     "this env has the old Gym API: port it to Gymnasium's, where reset(seed=...) returns "
     "(obs, info) and step five values, or wrap it with shimmy"
 )
+_SECONDS_TO_CLOSE = 3.0
 _ROBOTICS = r"(Fetch|Hand|AdroitHand|PointMaze|AntMaze|FrankaKitchen)\w*-v\d"
 
 
@@ -33,6 +35,7 @@ class OwnEnvs(GymEnvs):
     """Envs that are checked and explained, since nothing about them is known."""
 
     def __init__(self, recipe: Recipe) -> None:
+        self._interrupted = False
         super().__init__(recipe)
         first, facts = self.envs[0], self.facts
         if recipe.render and first.render_mode != "rgb_array" and not facts.spec.pixels:
@@ -66,11 +69,53 @@ class OwnEnvs(GymEnvs):
     def check(self) -> None:
         _try_a_step(self.envs[0], self.encode, self.facts.spec)
 
+    def reset(self, seeds: list[int]) -> np.ndarray:
+        return self._noting_interrupts(super().reset, seeds)
+
+    def recv(self) -> Outcome:
+        return self._noting_interrupts(super().recv)
+
+    def close(self) -> None:
+        if self._interrupted:  # a simulator that hung in a step may well hang here too
+            (closer := threading.Thread(target=super().close, daemon=True)).start()
+            closer.join(_SECONDS_TO_CLOSE)
+        else:
+            super().close()
+
+    def _noting_interrupts(self, method: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return method(*args)
+        except (KeyboardInterrupt, SystemExit):
+            self._interrupted = True
+            raise
+
     def doubts(self) -> dict[str, str]:
         return self.encode.doubts() | _doubts(self.envs[0])
 
     def render(self) -> np.ndarray:
         return _picture(self.envs[0], self.obs[0])
+
+
+def open_second_env(setup: Any) -> None:
+    """Open the env for a lone env's periodic evaluations now, so that it can't fail hours in."""
+    args, first = setup.args, setup.envs
+    is_periodic = args.eval_every < args.total_timesteps or args.stop_at_return is not None
+    if first.facts.fixed_flags or not is_periodic:
+        return
+    try:
+        second = setup.eval_envs[1] = setup.make_envs(1, setup.cores, render=args.capture_video)
+        if not args.env_workers and second.call(_identity) == first.call(_identity):
+            raise UserError("--env-id gives the same object each time")
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().rpartition("\n")[2] or type(error).__name__
+        raise UserError(
+            f"evaluating during training needs a second env, which can't be opened ({cause}): "
+            "use --eval-every 0 and no --stop-at-return, to evaluate only at the end"
+        ) from error
+
+
+def _identity(env: Any) -> int:
+    return id(env.unwrapped)
 
 
 @contextmanager
@@ -200,7 +245,7 @@ def make_env(
         if isinstance(error, TypeError) and "render_mode" in str(error):
             raise UserError(f"to be shown or recorded, {env_id} must take render_mode") from error
         needs_some = isinstance(error, TypeError) and "required" in str(error)
-        if isinstance(error, UserError) or not (env_kwargs or needs_some):
+        if isinstance(error, UserError | MemoryError) or not (env_kwargs or needs_some):
             raise  # a fault in the env itself, whose author needs the traceback
         raise UserError(f"{env_id} refuses these --env-kwargs: {first_line(error)}") from error
     try:

@@ -52,6 +52,7 @@ def _read_words(path: Path, cls: Any, presets: Presets) -> Flags:
         lexer = shlex.shlex(text, posix=True)
         # A backslash may be in a Windows path, or join two lines.
         lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
+        lexer.whitespace += "\N{NO-BREAK SPACE}"  # as in text that was pasted from a web page
         return typed_flags(parse_args(cls, presets, [word for word in lexer if word != "\\"]))
     except (OSError, ValueError, UserError) as error:
         raise UserError(f"--config {path} must be JSON, or flags as typed: {error}") from None

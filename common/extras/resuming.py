@@ -65,29 +65,25 @@ def _resumed_run(cls: Any, typed: Flags, repeated: Flags, stack: ExitStack) -> t
     An edit to config.json counts as a typed flag.
     """
     path = Path(typed["resume"])
-    read = functools.partial(_read_shares, path.parent if path.name == "checkpoint.pt" else path)
-    saved = (
-        torchrun().deal(lambda: read(cls, stack)) if process_count() > 1 else read(cls, stack)[0]
-    )
-    config, of_one_command = (
-        saved.pop("config"),
-        [*flags_with(cls, UNSAVED), "run_dir", "max_minutes"],
-    )
+    folder = path.parent if path.name == "checkpoint.pt" else path
+    read = functools.partial(_read_shares, folder, cls, stack)
+    saved = torchrun().deal(read) if process_count() > 1 else read()[0]
+    config = saved.pop("config")
+    of_one_command = {*flags_with(cls, UNSAVED), "run_dir", "max_minutes"}
     flags = {name: x for name, x in saved["args"].items() if name in kinds_of(cls)}
-    flags, edits = json.loads(json.dumps(flags)), {}
+    flags, edits = json.loads(json.dumps(flags)), Flags()
     for name, value in config["args"].items():
         if name not in kinds_of(cls) and name not in saved["args"]:
             raise UserError(f"config.json has {name!r}, which is not a flag of {cls.algo}")
-        can_count = name not in (*of_one_command, *flags_with(cls, TRACKING))
+        can_count = name not in (*of_one_command, *flags_with(cls, TRACKING), *typed)
         if can_count and name in kinds_of(cls) and value != flags.get(name):
-            edits[name] = value
+            edits |= check_values(cls, {name: value})
     flags = {name: x for name, x in flags.items() if name not in of_one_command}
     flags |= config["requested"] | {"track": flags["track"] and config["args"].get("track", False)}
     if not saved["is_own"]:
         flags, saved["id"] = vouched(typed["resume"], flags, typed), None
-    typed = {
-        name: x for name, x in (repeated | typed).items() if name not in flags or x != flags[name]
-    }
+    typed = repeated | typed
+    typed = {name: x for name, x in typed.items() if not _is_no_change(name, x, flags, saved)}
     for source, changes in (("config.json was edited, but ", edits), ("", typed)):
         for name in sorted(changes.keys() - flags_with(cls, RESUMABLE)):
             raise UserError(
@@ -97,6 +93,16 @@ def _resumed_run(cls: Any, typed: Flags, repeated: Flags, stack: ExitStack) -> t
     if (edits | typed).get("total_timesteps", saved["step"]) < saved["step"]:
         raise UserError(f"the run is at step {saved['step']}: raise --total-timesteps")
     return saved, flags, edits | typed
+
+
+def _is_no_change(name: str, value: Any, flags: Flags, saved: Flags) -> bool:
+    """The run's first command may be given again, with --resume added."""
+    if name == "run_dir":
+        same_folder = Path(value or saved["folder"]).resolve() == Path(saved["folder"]).resolve()
+        return same_folder or value == saved["args"]["run_dir"]
+    if name in ("preset", "exp_name") and value is None:  # which the run has since filled in
+        return True
+    return name in flags and flags[name] == json.loads(json.dumps(value, default=repr))
 
 
 def _read_shares(folder: Path, cls: Any, stack: ExitStack) -> list[dict[str, Any]]:

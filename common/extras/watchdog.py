@@ -28,8 +28,12 @@ def _watch(run: Any, ear: socket.socket) -> None:
         number = next((x for x in heard if x in SIGNALS), 0)
         while number and not run.stop.leaving and run.stop.env_wait <= PATIENCE:
             time.sleep(0.1)
-    if not number or run.stop.leaving:
-        return
+        if number and not run.stop.leaving:
+            _interrupt(run, number)
+        list(heard)  # a later signal would find the socket closed, and print an error
+
+
+def _interrupt(run: Any, number: int) -> None:
     # This time the handler raises, which ends any wait that Python can interrupt.
     os.kill(os.getpid(), number) if os.name == "posix" else signal.raise_signal(number)
     time.sleep(PATIENCE)

@@ -55,7 +55,9 @@ def _serve(pipe: Any, recipe: bytes, own: dict[str, Any], seed: int) -> None:
             result = getattr(envs, method)(*args)
             pipe.send(envs.recv() if method == "send" else result)
     except BaseException as error:
-        if not isinstance(error, UserError | RunError):
+        if isinstance(error, MemoryError):
+            error = MemoryError()  # numpy's own is not meant to be pickled
+        elif not isinstance(error, UserError | RunError):
             error = RuntimeError(f"an env worker raised this:\n\n{traceback.format_exc()}")
         with suppress(OSError):  # the run has gone
             pipe.send(error)

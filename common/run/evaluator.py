@@ -26,7 +26,7 @@ class Evaluator:
 
     def __init__(self, run: Any, folder: Folder) -> None:
         self._run, self._args, self._folder, self._step = run, run.args, folder, run.step
-        self._envs: dict[int, Envs] = {}  # by their count
+        self._envs: dict[int, Envs] = run.setup.eval_envs
 
     def between_steps(self) -> None:
         run, args, goal = self._run, self._args, self._args.stop_at_return

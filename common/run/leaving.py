@@ -16,6 +16,12 @@ _ONE_AT_A_TIME = threading.Lock()  # an env that was given up as stuck may retur
 
 
 def leave(run: Any, error: BaseException) -> None:
+    if type(error) is RuntimeError and hasattr(run, "folder"):  # as from sampling a NaN policy
+        try:
+            run.check_health()
+        except RunError as cause:
+            leave(run, cause)
+            raise
     if not run.files:
         return
     # A second Ctrl-C may have cut an update in half. An env's step can be cut anywhere.

@@ -1,6 +1,7 @@
 """From what was asked for to what will run: the flags, the hardware and the envs."""
 
 import math
+import time
 import uuid
 from contextlib import ExitStack, closing
 from typing import Any, Generic
@@ -30,7 +31,8 @@ class Setup(Generic[ArgsT]):
 
     def __init__(self, args: ArgsT, presets: Presets, actions: str, stack: ExitStack, plays: bool):
         self._factory: Flags = {"env_id": args.env_id} if callable(args.env_id) else {}
-        self._stack, self.opened = stack, list[Envs]()
+        self._stack, self.eval_envs = stack, dict[int, Envs]()  # by their count
+        self.opened: list[Any] = [self]  # all that may wait for an env, as this does in opening one
         self.saved: dict[str, Any] = {}  # this process's share of the checkpoint to go on from
         saved_flags, given = Flags(), set(typed_flags(args))
         if args.config or args.resume or self._factory:
@@ -56,11 +58,17 @@ class Setup(Generic[ArgsT]):
         if plays and not (self.is_lone or probe.facts.fixed_flags):
             probe.close()
             self.envs = self.make_envs(self.args.num_envs, emulator_threads)
+        elif plays and self.args.eval_every and probe.facts.may_hang:
+            from ..extras.own_envs import open_second_env
+
+            open_second_env(self)
 
     def make_envs(self, count: int, threads: int, **options: Any) -> Envs:
         options |= {"threads": threads} if self.device.type == "cpu" else {}
         flags = self._flags | self._factory
+        self.waiting_since: float | None = time.monotonic()
         envs = open_envs(flags, count, reading=self._reading, device=self.device, **options)
+        self.waiting_since = None
         self.opened.append(self._stack.enter_context(closing(envs)))
         if self.saved and Spec(**self.saved["spec"]) != envs.spec:
             raise UserError(f"{flags['env_id']}'s spaces differ from the run's: start a new run")
@@ -92,7 +100,7 @@ class Setup(Generic[ArgsT]):
         one_env = plays and args.num_envs == 1 and not facts.protocol
         self.is_lone = one_env or facts.single_instance  # the last evaluation then plays on it
         # One who asks for a single env may have a simulator that allows no second, to evaluate on.
-        evaluates = {"eval_every", "stop_at_return", "on_evaluation"}.intersection(given)
+        evaluates = "eval_every" in given or args.stop_at_return is not None or args.on_evaluation
         if one_env and "num_envs" in given and not (evaluates or facts.fixed_flags or self.saved):
             args.eval_every = 0
 

@@ -52,7 +52,8 @@ def make_encoder(space: gym.Space[Any], reading: Reading, actions: Mapping[str, 
 def describe_space(space: Any) -> list[Any]:
     """The name of a space's class, and its settings as plain values that a checkpoint can hold."""
     if isinstance(space, gym.spaces.Dict):
-        return ["Dict", [[str(key), describe_space(entry)] for key, entry in space.items()]]
+        keys = {key: key if type(key) is int else str(key) for key in space}
+        return ["Dict", [[keys[key], describe_space(entry)] for key, entry in space.items()]]
     if isinstance(space, gym.spaces.Tuple):
         return ["Tuple", list(map(describe_space, space))]
     if isinstance(space, gym.spaces.Box):

@@ -1,5 +1,6 @@
 """Envs as users write them, faults included. Their ids are `odd_envs:NAME`."""
 
+import ctypes
 import os
 import random
 import signal
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 
 class Plain(gym.Env):
@@ -161,6 +162,99 @@ class Slow(Plain):
     def step(self, action):
         time.sleep(self.seconds)
         return super().step(action)
+
+
+class Hangs(Plain):
+    """Never returns from `where`: its step 20, the reset after that, the first, or evaluation."""
+
+    def __init__(self, where="step", in_c=False, closes=True):
+        super().__init__()
+        self.where, self.in_c, self.closes, self.steps = where, in_c, closes, 0
+        self.evaluates = Path("run/checkpoint.pt").exists()
+        Path(f"pid-{os.getpid()}").touch()
+        if where == "opening" and self.evaluates:
+            self.hang()
+
+    def hang(self):
+        Path("hung").touch()
+        if self.in_c:  # a deadlock, which releases the GIL and which no signal ends
+            libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+            libc.pthread_mutex_init(mutex, None)
+            libc.pthread_mutex_lock(mutex), libc.pthread_mutex_lock(mutex)
+        time.sleep(60)
+        raise TimeoutError("nothing interrupted the env")
+
+    def reset(self, **options):
+        first = self.where == "first reset" and Path("run/checkpoint.pt").exists()
+        if first or (self.where == "reset" and self.steps == 20):
+            self.hang()
+        return super().reset(**options)
+
+    def step(self, action):
+        self.steps += 1
+        if (
+            self.evaluates
+            if self.where == "evaluation"
+            else (self.where, self.steps) == ("step", 20)
+        ):
+            self.hang()
+        return super().step(action)
+
+    def close(self):
+        if not self.closes and Path("hung").exists():
+            time.sleep(15)
+
+
+class Wears(Plain):
+    """Its rewards fall with every step that it has ever taken."""
+
+    made = 0
+
+    def __init__(self):
+        super().__init__()
+        Wears.made, self.wear = Wears.made + 1, 0
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        self.wear += 1
+        return obs, 1 / self.wear, *rest
+
+
+class Greedy(Plain):
+    def __init__(self, size=2**60):
+        super().__init__()
+        self.table = np.ones(size, np.uint8)
+
+
+class Samples(Plain):
+    """Shows random samples of the space that `kind` names, with a random mask."""
+
+    SPACES = {
+        "box": Box(-1, 1, (3,), np.float64),
+        "discrete": Discrete(6, start=-2),
+        "tuple": Tuple([Discrete(3, start=1), Box(-1, 1, (2,))]),
+        "unsorted dict": Dict([("z", Box(-1, 1, (2,))), ("a", Box(-9, 9, (2,)))]),
+        "numbered dict": Dict({1: Box(-1, 1, (2,)), 0: Discrete(3)}),
+        "image": Box(0, 255, (6, 9, 3), np.uint8),
+        "float image": Box(-1, 3, (16, 17)),
+        "image in a dict": Dict(x=Box(-1, 1, (2,)), image=Box(0, 7, (6, 9, 2), np.int8)),
+    }
+
+    def __init__(self, kind):
+        self.observation_space, self.action_space = self.SPACES[kind], Discrete(5, start=3)
+
+    def observe(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample()
+
+    def info(self):
+        return {"action_mask": self.np_random.permutation(np.int8([1, 1, 1, 0, 0]))}
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.info()
+
+    def step(self, action):
+        return *super().step(action)[:4], self.info()
 
 
 for env in (FourValues, NoSeed, OnlyObs):  # so that gym.make's wrappers meet them first

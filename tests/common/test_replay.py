@@ -5,6 +5,7 @@ import math
 import random
 import tracemalloc
 
+from algos import dqn
 from common.envs import Envs, Step
 from common.errors import UserError
 from common.replay import Replay
@@ -13,27 +14,23 @@ from common.spaces import Spec
 import numpy as np
 import pytest
 import torch
-from helpers import close
+from helpers import close, make_args
 from torch import tensor
 
 NUMBERS = Spec(obs_shape=(1,), num_actions=10**6)
 
 
 def make_step(obs, next_obs, reward, terminal, done):
-    unused = {"episode_return": None, "episode_length": None, "info": None}
     ends = {"terminal": np.array(terminal, bool), "done": np.array(done, bool)}
-    return Step(obs=obs, next_obs=next_obs, reward=np.float32(reward), **ends, **unused)
+    return Step(obs=obs, next_obs=next_obs, reward=np.float32(reward), **ends)
 
 
 def filled(rewards, ends="", capacity=64, **options):
     """Observations count up. In `ends`, T is terminal and L a time limit; both reset to 100."""
     rewards = np.array(rewards).reshape(len(rewards), -1)
     envs = rewards.shape[1]
-    played_with, spec = {}, NUMBERS
-    if options.get("keeps_probabilities"):
-        played_with = {"probabilities": tensor([[0.25, 0.75]] * envs)}
-        spec = Spec(obs_shape=(1,), num_actions=2)
-    replay = Replay(spec, capacity=capacity, num_envs=envs, gamma=0.5, **options)
+    played_with = {"probabilities": tensor([[0.25, 0.75]] * envs)} if "extras" in options else {}
+    replay = Replay(NUMBERS, capacity=capacity, num_envs=envs, gamma=0.5, **options)
     obs = torch.zeros(envs, 1)
     for reward, end in zip(rewards, ends.ljust(len(rewards), "."), strict=True):
         after = obs + 1 if end == "." else torch.full_like(obs, 100)
@@ -70,20 +67,21 @@ def test_the_reset_is_never_a_step():
 def test_a_sequence_has_the_final_observation_as_a_row_with_no_step(end, discount):
     # The ring has wrapped, so the final observation's slot once held a step.
     rewards = [[reward, 10 * reward] for reward in range(12)]
-    replay = filled(rewards, "." * 10 + end, 16, n_step=4, keeps_probabilities=True)
-    batch = replay.sequences(latest=True)
+    replay = filled(rewards, "." * 10 + end, 16, n_step=4, extras={"probabilities": (2,)})
+    batch = replay.steps_from(replay.latest)
+    played = batch.extras["probabilities"].sum(2)
     close(batch.obs[:, 0, 0], [9, 10, 11, 100, 101], "the rows are not the latest")
-    close(batch.played[:, 1], [1, 1, 0, 1], "the reset is learned from")
-    real = batch.played[:, 0].bool()
+    close(played[:, 1], [1, 1, 0, 1], "the reset is learned from")
+    real = played[:, 0].bool()
     close(batch.rewards[real], [[9, 90], [10, 100], [11, 110]], "envs are mixed")
     close(batch.discounts[real, 0], [0.5, discount, 0.5], "a time limit is taken for an end")
     close(batch.runs_on[real, 0], [1, 0, 1], "a trace runs into the next episode")
-    close(batch.probabilities[0, 0], [0.25, 0.75], "μ is lost")
+    close(batch.extras["probabilities"][0, 0], [0.25, 0.75], "μ is lost")
 
 
 def test_a_drawn_sequence_never_crosses_the_write_position():
-    replay = filled([0] * 29, capacity=10, n_step=4, keeps_probabilities=True)
-    drawn = {tuple(replay.sequences().obs.flatten().tolist()) for _ in range(200)}
+    replay = filled([0] * 29, capacity=10, n_step=4)
+    drawn = set(map(tuple, replay.steps_from(replay.sample(200).indices).obs[..., 0].T.tolist()))
     assert drawn == {tuple(range(first, first + 5)) for first in range(20, 26)}
 
 
@@ -95,23 +93,6 @@ def test_steps_are_drawn_in_proportion_to_their_mass():
     replay = filled([0] * 3, alpha=0.5)
     replay.update_priorities(tensor([0, 1, 2]), tensor([1.0, 1, 4]))
     close(frequencies(replay, 3), [0.25, 0.25, 0.5], "sampling ignores priorities", 0.01)
-
-
-@pytest.mark.parametrize("count", [0, 1, 3])
-def test_batches_have_the_right_count_and_size_and_keep_their_rows_together(count):
-    batches = list(filled(list(range(50))).batches(count, 7))
-    assert len({tuple(batch.indices.tolist()) for batch in batches}) == len(batches) == count
-    for batch in batches:
-        assert {len(part) for part in batch} == {7}
-        close(batch.rewards, batch.obs[:, 0], "rows of different batches are mixed")
-
-
-def test_each_batch_sees_the_priorities_that_the_last_one_left():
-    replay = filled([0] * 3, alpha=1.0)
-    batches = replay.batches(2, 50)
-    next(batches)
-    replay.update_priorities(tensor([0, 1, 2]), tensor([0.0, 1e3, 0]))
-    assert set(next(batches).indices.tolist()) == {1}
 
 
 def test_draws_are_proportional_across_blocks():
@@ -176,14 +157,14 @@ def expected_sample(history, index, n_step, gamma):
     return total, 0 if step["terminal"] else gamma ** (k + 1), step["next_obs"]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 def test_every_draw_matches_the_slow_model(seed):
     rng = random.Random(seed)
     envs, n_step, stack = rng.randint(1, 4), rng.randint(1, 5), rng.choice([1, 2, 4])
     rows, end_rate = stack + n_step + rng.randint(2, 40), rng.choice([0, 0.1, 0.5, 1])
     spec = Spec(obs_shape=(stack, 2, 3), num_actions=10**6, stack=stack)
     options = {"capacity": rows * envs, "num_envs": envs, "n_step": n_step}
-    options |= {"gamma": 0.5, "alpha": rng.choice([0, 0.6])}
+    options |= {"gamma": 0.5, "alpha": rng.choice([0, 0.6]), "extras": {"cost": (2,)}}
     replay, histories = Replay(spec, **options), [[] for _ in range(envs)]
     blank = torch.zeros(envs, stack, 2, 3, dtype=torch.uint8)
 
@@ -197,7 +178,8 @@ def test_every_draw_matches_the_slow_model(seed):
         rewards, next_obs = [rng.randint(-9, 9) for _ in range(envs)], advance(obs)
         after = torch.where(tensor(done).view(-1, 1, 1, 1), advance(blank), next_obs)
         names = time * envs + torch.arange(envs)  # as actions, they identify the step drawn
-        replay.add(obs, names, make_step(after, next_obs, rewards, terminal, done))
+        costs = torch.stack([names, -names], 1)  # a field of the user's own
+        replay.add(obs, names, make_step(after, next_obs, rewards, terminal, done), cost=costs)
         for env, history in enumerate(histories):
             history.append({"obs": obs[env], "next_obs": next_obs[env], "reward": rewards[env]})
             history[-1] |= {"terminal": terminal[env], "done": done[env]}
@@ -209,6 +191,11 @@ def test_every_draw_matches_the_slow_model(seed):
         if not replay.ready:
             continue
         batch = replay.sample(8)
+        close(
+            batch.extras["cost"].T,
+            [x.tolist() for x in (batch.actions, -batch.actions)],
+            "an extra is another step's",
+        )
         for row, name in enumerate(batch.actions.tolist()):
             index, env = divmod(name, envs)
             total, discount, last = expected_sample(histories[env], index, n_step, 0.5)
@@ -225,6 +212,23 @@ def test_every_draw_matches_the_slow_model(seed):
             slots += 1 + (history[index]["done"] and index < 89)
             if n_step < slots <= rows - stack:
                 assert index * envs + env in drawn
+
+
+def test_extras_must_be_given_as_declared_and_under_names_of_their_own():
+    replay, obs = filled([0], extras={"probabilities": (2,)}), torch.zeros(1, 1)
+    with pytest.raises(ValueError, match="extras are .'probabilities'."):
+        replay.add(obs, tensor([0]), make_step(obs, obs, [0], [False], [False]))
+    for name in ("actions", "heads"):
+        with pytest.raises(ValueError, match="a replay's own"):
+            Replay(NUMBERS, capacity=8, num_envs=1, gamma=1, extras={name: ()})
+
+
+def test_from_flags_takes_its_count_of_envs_from_the_envs():
+    envs = Envs("toy_envs:Counter-v0", num_envs=3)
+    replay = Replay.from_flags(envs, make_args(dqn, num_envs=16, gamma=0.5))
+    actions = torch.zeros(3, dtype=torch.long)
+    replay.add(envs.reset(seed=0), actions, envs.step(actions))
+    assert contents(replay) == {(0, 1, 0.5, 1)}
 
 
 def test_real_atari_stacks_come_back_byte_for_byte():

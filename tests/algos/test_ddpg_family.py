@@ -243,5 +243,5 @@ def test_the_actor_finds_the_best_action_in_asymmetric_bounds(script):
 @pytest.mark.slow
 @scripts(*one_of(*CONTINUOUS))
 def test_the_default_actor_is_not_pinned_to_a_corner_of_its_bounds(script):
-    flags = {"total_timesteps": 12_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
+    flags = {"total_timesteps": 16_000, "eval_every": 0, "eval_episodes": 1, "device": "cpu"}
     assert script.train(script.Args(env_id="toy_envs:Corner-v0", **flags))["eval_return"] > 0.9

@@ -93,7 +93,10 @@ def largest(values: Sequence[int]) -> list[int]:
 def shares(own: Any, folder: Path, alone: bool) -> list[Any]:
     """Every process's part of a checkpoint. `alone`, the others' are as last saved."""
     if alone:
-        return [own, *read_checkpoint(folder)["processes"][1:]]
+        last = read_checkpoint(folder)
+        # With the empty replay of step 0, one would wait while the others learn: it gets a copy.
+        copied = {} if last["step"] else {"own": own["own"]}
+        return [own, *(share | copied for share in last["processes"][1:])]
     everyones = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
     with _exchange():
         dist.gather_object(own, everyones, dst=0)

@@ -39,7 +39,7 @@ import tyro
 
 NOTE = """\
 # Exported from plainrl (MIT licence): the script, then plain versions of what it imports.
-# It has no resume, workers, torchrun or --compile. For those, use `plainrl fork`.
+# It has no {}resume, workers, torchrun or --compile. For those, use `plainrl fork`.
 """
 LESSON_LINES = 200  # a script this short is a first lesson, and is exported without Atari
 # What a script may do without, and how the plain parts' statements that serve only that begin.
@@ -250,7 +250,8 @@ def header(code: str) -> str:
     names = [f'"{x}"' for x in packages if re.split(r"[^\w-]", x)[0] in re.split("[ .]", imported)]
     listing = textwrap.wrap(f"dependencies = [{', '.join(names)}]", 98, break_on_hyphens=False)
     lines = ["/// script", f'requires-python = "{project()["requires-python"]}"', *listing, "///"]
-    return NOTE + "".join(f"# {line}\n" for line in lines)
+    note = NOTE.format("" if "ale-py" in imported else "Atari, ")
+    return note + "".join(f"# {line}\n" for line in lines)
 
 
 def export(algo: str, *, atari: bool = False) -> str:

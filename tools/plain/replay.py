@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .envs import Envs, Spec, Step
 
-Frames = tuple[np.ndarray, ...]  # an observation. Neighbours share frames, so each is stored once
+Frames = tuple[Any, ...]  # an observation, as its frames' places: each frame is stored once
 
 
 class Transition(NamedTuple):
@@ -23,12 +23,10 @@ class Transition(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The learning target is `rewards + discounts * value(next_obs)`."""
-
     obs: Tensor
     actions: Tensor
     rewards: Tensor
-    discounts: Tensor
+    discounts: Tensor  # the learning target is rewards + discounts * value(next_obs)
     next_obs: Tensor
     weights: Tensor  # importance weights; the batch's largest is 1
     indices: Tensor  # for `update_priorities`
@@ -81,6 +79,7 @@ class Replay:
         self.added, self.tree, self.max_priority = 0, SumTree(capacity), 1.0
         self.recent: list[list[Transition]] = [[] for _ in range(num_envs)]  # under n single steps
         self.current: list[Frames] = [()] * num_envs  # each env's observation, within an episode
+        self.block, self.kept = np.empty(0), 0
 
     @classmethod
     def from_flags(cls, envs: Envs, args: Any, **options: Any) -> Replay:
@@ -97,8 +96,8 @@ class Replay:
         first, chosen = self.added, actions.tolist()
         after = self.shrink(step.next_obs).numpy(force=True)
         for env, recent in enumerate(self.recent):
-            frames = self.current[env] or self.split(self.shrink(obs).numpy(force=True)[env])
-            next_frames = frames[1:] + self.split(after[env])[-1:]
+            frames = self.current[env] or self.keep(self.shrink(obs).numpy(force=True)[env])
+            next_frames = frames[1:] + self.keep(after[env], skip=self.stack - 1)
             self.current[env] = () if step.done[env] else next_frames
             reward, discount = float(step.reward[env]), 0.0 if step.terminal[env] else self.gamma
             own = {name: extras[name][env].tolist() for name in self.extras}
@@ -109,8 +108,14 @@ class Replay:
                 del recent[0]
         self.tree.put(np.arange(first, self.added) % self.capacity, self.max_priority**self.alpha)
 
-    def split(self, obs: np.ndarray) -> Frames:
-        return tuple(frame.copy() for frame in obs.reshape(self.stack, -1, *obs.shape[1:]))
+    def keep(self, obs: np.ndarray, skip: int = 0) -> Frames:
+        """Copy frames into a large block, since an array for each would fragment the memory."""
+        frames = obs.reshape(self.stack, -1, *obs.shape[1:])[skip:]
+        if self.kept + len(frames) > len(self.block):
+            self.block, self.kept = np.empty((4096, *frames.shape[1:]), obs.dtype), 0
+        first, self.kept = self.kept, self.kept + len(frames)
+        self.block[first : self.kept] = frames
+        return tuple((self.block, row) for row in range(first, self.kept))
 
     def joined(self, steps: list[Transition]) -> Transition:
         """Consecutive steps as one, whose reward is r₀ + γ r₁ + γ² r₂ + ..."""
@@ -126,7 +131,8 @@ class Replay:
         obs, actions, rewards, discounts, next_obs, extras = zip(*rows, strict=True)
         chances = self.tree.leaves[indices]  # up to a factor, which the weights divide out
         weights = ((chances.min() / chances) ** beta).tolist()
-        stacks, next_stacks = (np.array([np.concatenate(x) for x in xs]) for xs in (obs, next_obs))
+        both = [np.concatenate([block[row] for block, row in frames]) for frames in obs + next_obs]
+        stacks, next_stacks = np.split(np.array(both), 2)
         columns = stacks, actions, rewards, discounts, next_stacks, weights, indices
         own = {x: Tensor([row[x] for row in extras]).to(self.device) for x in self.extras}
         return Batch._make([*(torch.as_tensor(x, device=self.device) for x in columns), own])

@@ -319,7 +319,10 @@ def test_each_scripts_agent_fits_unitys_opset_on_a_camera_of_the_default_size(sc
     flags = flags_of(script, hidden_size=16, dueling=True, noisy=True)
     agent = make_agent(script, spec, precision="float32", **flags)[0].eval().requires_grad_(False)
     for weight in (weight for weight in agent.parameters() if weight.ndim == 2):
-        weight.normal_(std=weight.shape[1] ** -0.5)  # so that the action depends on the image
+        weight.normal_(std=weight.shape[1] ** -0.5)
+        weight -= weight.mean(1, keepdim=True)  # so that the action depends on the image
+    for name, bias in agent.named_parameters():
+        bias *= not name.endswith("bias")
     patches = torch.randint(256, (32, 3, 4, 4), dtype=torch.uint8)
     frames = patches.repeat_interleave(21, 2).repeat_interleave(21, 3)
     agent.scaler.update(frames)

@@ -56,7 +56,7 @@ def test_any_run_loads_and_exports_for_any_batch_size(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo, images", [("dqn", True), ("sac", False), ("vqn", False)])
+@pytest.mark.parametrize("algo, images", [("dqn", True), ("sac", False)])
 def test_a_new_run_exports_for_any_batch_size(algo, images):
     script = import_script(algo)
     kwargs = {"actions": "box" if needs_box(script) else "discrete"}

@@ -33,12 +33,13 @@ def test_evaluation_ends_where_the_env_would_not():
     assert scores[0] < 5 and len(calls) < 1500
 
 
-@pytest.mark.slow
-def test_an_evaluation_that_is_cut_says_so_and_the_flag_moves_the_cut(capsys):
-    assert train_on(dqn, "Long", eval_episodes=1)["eval_return"] == 10_000
+def test_an_evaluation_that_is_cut_says_so_and_the_flag_moves_the_cut(capsys, monkeypatch):
+    monkeypatch.setattr("common.envs.evaluation.MAX_EVAL_STEPS", 100)
+    monkeypatch.setattr("odd_envs.Long.length", 150)
+    assert train_on(dqn, "Long", eval_episodes=1)["eval_return"] == 100
     [warning] = warnings_in(capsys)
-    assert "cut at 10,000 steps" in warning and "--eval-max-steps" in warning
-    assert dqn.train(dqn.Args(resume="run", eval_max_steps=20_000))["eval_return"] == 15_000
+    assert "cut at 100 steps" in warning and "--eval-max-steps" in warning
+    assert dqn.train(dqn.Args(resume="run", eval_max_steps=200))["eval_return"] == 150
     assert not warnings_in(capsys)
 
 

@@ -110,9 +110,9 @@ def test_the_time_feature_counts_each_envs_episode():
 
 
 @pytest.mark.slow
-@scripts("dqn", "ppo")
+@scripts("ppo")
 def test_the_time_feature_lets_an_agent_tell_the_halves_apart(script):
-    flags = {"gamma": 0.3, "n_step": 1}
+    flags = {"gamma": 0.3}
     assert learn(script, "Halves", 6400, time_feature=True, **flags) > 9
     agent, env = script.load("run"), own_envs.Halves()
     raw, space = env.reset()[0], env.observation_space

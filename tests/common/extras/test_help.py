@@ -27,7 +27,7 @@ def test_help_explains_each_flag_and_shows_the_presets(script, capsys):
     for name in flag_values(script.Args()).keys() - {"on_evaluation", "on_step", "action_mask"}:
         flag = name.replace("_", "-")  # each has words, before its default
         assert re.search(rf" --{flag}(, --no-{flag}| \S+) [^(]", text), flag
-    groups = re.findall(r"[─-] (\w+) options\W*--(\w[\w-]*)", text)
+    groups = re.findall(r"\b([a-z]+) options\W*--(\w[\w-]*)", text)
     first = next(name for name in script.Args.__annotations__).replace("_", "-")
     assert groups[0] == ("algorithm", first) and groups[-1] == ("hardware", "device")
 
@@ -46,6 +46,6 @@ def test_masks_and_the_tiny_network_are_offered_only_where_they_are_taken(
 def test_a_stray_comment_in_args_makes_no_group(capsys):
     script = edited_copy("dqn", ("    tau:", "\n    # Tune these later\n    tau:"))
     groups = [
-        re.findall(r"[─-] ([\w ]+ options)\W*--\w", help_of(each, capsys)) for each in (script, dqn)
+        re.findall(r"\b([a-z]+ options)\W*--\w", help_of(each, capsys)) for each in (script, dqn)
     ]
     assert groups[0] == groups[1] and "algorithm options" in groups[0]

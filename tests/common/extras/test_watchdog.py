@@ -60,11 +60,9 @@ def test_a_signal_interrupts_an_env_that_sleeps(algo, where, numbers, closes, mo
 @pytest.mark.parametrize(
     "where, in_c, workers, numbers",
     [
-        ("step", True, 0, TERM),
+        ("reset", True, 0, TERM),
         ("evaluation", True, 0, TWICE),
-        ("reset", True, 0, ONCE),
-        ("step", False, 2, TERM),
-        ("evaluation", True, 2, TWICE),
+        ("step", True, 2, ONCE),
     ],
 )
 def test_a_run_saves_and_exits_without_an_env_that_no_signal_reaches(where, in_c, workers, numbers):

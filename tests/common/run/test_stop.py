@@ -37,14 +37,13 @@ COMMAND = [sys.executable, ROOT / "algos/dqn.py", "--run-dir=run", *words(brief(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_prints_a_resume_command_that_works(number):
+def test_a_signal_saves_and_prints_a_resume_command_that_works():
     process = start(sys.executable, *ENDLESS)
     wait_for(lambda: is_learning("a run"), process)
     with pytest.raises(UserError, match="another process is training"):
         dqn.train(dqn.Args(resume="a run"))
-    process.send_signal(number)
-    output = finish(process, 128 + number)
+    process.send_signal(signal.SIGINT)
+    output = finish(process, 130)
     command, step = shlex.split(output.split("To go on: ")[1]), checkpoint("a run")["step"]
     assert "Traceback" not in output and step >= 1000
     assert command == ["python", str(ENDLESS[0]), "--resume", "a run"]

@@ -53,7 +53,8 @@ class _Vector(Encoder):
         self._calls += 1
         if self._calls < 200 or self._calls % 101 == 0:  # looking costs more than the copy
             is_box = isinstance(self.space, gym.spaces.Box)
-            exact = np.ravel(obs if is_box else gym.spaces.flatten(self.space, obs))
+            unrounded: Any = obs if is_box else gym.spaces.flatten(self.space, obs)
+            exact = np.ravel(unrounded)
             self._least, self._most = np.fmin(self._least, exact), np.fmax(self._most, exact)
         return flat
 

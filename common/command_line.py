@@ -1,4 +1,4 @@
-"""Reading a command line with tyro: a tool's options, or a script's flags."""
+"""Reading a command line with tyro."""
 
 import difflib
 import io
@@ -57,11 +57,6 @@ def run_tyro(form: Any, argv: list[str], description: str | None, cls: type) -> 
         hint = f"did you mean {close[0]}?" if close else "see --help"
         raise UserError(f"unknown argument {unknown[0]}: {hint}")
     return parsed
-
-
-def parse_options(cls: Any, argv: list[str], description: str | None) -> Any:
-    """An instance of the dataclass `cls`, with each field held to its type."""
-    return cls(**check_values(cls, vars(run_tyro(cls, argv, description, cls))))
 
 
 def parse_args(cls: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:

@@ -4,7 +4,6 @@ import ctypes
 import math
 import os
 import platform
-import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -21,11 +20,6 @@ from .errors import UserError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _MALLOC_THRESHOLDS = (-1, 1 << 30, 64 << 20), (-3, 256 << 20, 32 << 20)  # to trim, and to mmap
-_TOO_BIG = (  # how torch, numpy and Python refuse a size
-    "can't allocate memory|out of memory|Invalid buffer size|Maximum allowed (size|dimension)"
-    "|(array is|int) too big|(calculation|multiplication|possible) overflow"
-    "|Overflow when unpacking|index-sized integer"
-)
 
 
 def autocast(like: Tensor, *, enabled: bool) -> AbstractContextManager[Any]:
@@ -127,14 +121,6 @@ def memory_bytes(device: torch.device) -> float:
         if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:  # as by ulimit -v
             limit = min(limit, cap)
     return limit / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def explain_no_memory(error: BaseException | None) -> None:
-    """Raise a plain error in place of an allocator's."""
-    if isinstance(error, MemoryError) or re.search(_TOO_BIG, str(error)):
-        plain = UserError("out of memory: lower the sizes of the network, batch, rollout or buffer")
-        plain.__notes__ = getattr(error, "__notes__", [])
-        raise plain from error
 
 
 def to_device(data: np.ndarray | Tensor, device: torch.device) -> Tensor:

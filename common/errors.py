@@ -35,10 +35,6 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
-def missing_extra(what: str, extra: str, packages: str) -> UserError:
-    return UserError(f"{what} needs the {extra} extra: run pip install {packages}")
-
-
 class _Console:
     """Standard error, which goes quiet once its terminal has closed or its pipe has broken."""
 

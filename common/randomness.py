@@ -37,7 +37,7 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
 
 @contextmanager
 def own_randomness(device: torch.device, *entropy: int) -> Iterator[None]:
-    """What the block draws is fixed by `entropy`, and changes nothing that is drawn after it."""
+    """What the block samples is fixed by `entropy`, and changes nothing that is sampled later."""
     state = random_state(device)
     seed_generators(*entropy)
     try:

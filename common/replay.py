@@ -2,7 +2,7 @@
 
 Each env has a ring of slots, interleaved: the slot after `s` is `s + num_envs`. A slot holds an
 observation's newest frame and the step taken from it. An episode's final observation has a slot
-too, with no step. A slot's *mass* is its chance of being sampled, up to a factor. It is zero until
+too, with no step. A slot's probability mass is its priority to the power α. It is zero until
 the n steps after it are stored, and again once its stack's oldest frame is overwritten.
 """
 
@@ -162,7 +162,7 @@ class Replay:
         """Sample with replacement. `beta` is how fully the weights undo the priorities' bias."""
         if not self.ready:
             raise RuntimeError("the replay holds no whole n-step return yet: check `ready`")
-        slots, masses = self._draw(batch_size)
+        slots, masses = self._sample_slots(batch_size)
         if self._n_step == 1:
             rewards, bootstraps, _ = self._outcomes.index_select(0, slots).unbind(1)
             discounts, next_slots = bootstraps * self._powers[1], slots + self._envs
@@ -242,11 +242,11 @@ class Replay:
 
         lost = (heads + (stack - 1) * self._envs) % self._size
         completed = (heads - self._n_step * self._envs) % self._size
-        drawable = self._has_step[completed]
-        if drawable.any():
-            self._newest.fill_(int(completed[drawable][0]))
+        usable = self._has_step[completed]
+        if usable.any():
+            self._newest.fill_(int(completed[usable][0]))
         changed = np.concatenate([lost, completed])
-        live = np.concatenate([np.zeros_like(drawable), drawable]).astype(np.float32)
+        live = np.concatenate([np.zeros_like(usable), usable]).astype(np.float32)
         self._masses.view(-1)[self._put(changed)] = self._put(live) * self._max_mass
         self._total_blocks(self._put(changed // _BLOCK))
 
@@ -254,13 +254,13 @@ class Replay:
         # Summed afresh from the slots, so that rounding errors can't build up.
         self._block_masses[blocks] = self._masses.index_select(0, blocks).sum(1)
 
-    def _draw(self, count: int) -> tuple[Tensor, Tensor]:
+    def _sample_slots(self, count: int) -> tuple[Tensor, Tensor]:
         """Slots sampled in proportion to their masses, and those masses."""
-        block_draws, slot_draws = torch.rand(2, count, device=self._store)
+        block_picks, slot_picks = torch.rand(2, count, device=self._store)
         totals = self._block_masses.cumsum(0)
-        blocks = torch.searchsorted(totals[:-1], block_draws * totals[-1], right=True)
+        blocks = torch.searchsorted(totals[:-1], block_picks * totals[-1], right=True)
         totals = self._masses.index_select(0, blocks).cumsum(1)  # [count, block]
-        within = torch.searchsorted(totals, slot_draws[:, None] * totals[:, -1:], right=True)
+        within = torch.searchsorted(totals, slot_picks[:, None] * totals[:, -1:], right=True)
         slots = within[:, 0].clamp_(max=_BLOCK - 1).add_(blocks, alpha=_BLOCK)
         # A GPU's parallel sums round unevenly, which may let a sample land on an empty slot.
         masses = self._masses.view(-1)

@@ -8,11 +8,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import get_args
 
-from common.command_line import parse_args, parse_options
+from common.command_line import parse_args
 from common.envs.vector import is_atari
 from common.traits import Range, kinds_of
 from tools import actors, bench, sweep, sync
 from tools.scripts import import_ours, import_script
+from tools.scripts.options import parse_options
 
 import pytest
 from helpers import ALL, ROOT, brief, python
@@ -82,7 +83,7 @@ def run_command(line):
         parse_args(script.Args, script.PRESETS, rest[1:])
     elif first == "make":
         subprocess.run(["make", "-n", "-C", ROOT, *rest], check=True, capture_output=True)
-    elif first in ("torchrun", "srun"):  # test_distributed.py covers the launcher
+    elif first in ("torchrun", "srun"):  # test_torchrun.py covers the launcher
         run_program(*rest[[word.endswith(".py") for word in rest].index(True) :])
     elif rest[:2] == ["-m", "pytest"]:
         quick = [

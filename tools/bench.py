@@ -21,13 +21,14 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.command_line import parse_options
 from common.device import core_count, hardware_name, has_bfloat16, pick_device, tuned_process
-from common.errors import UserError, missing_extra, plain_errors
+from common.errors import UserError, plain_errors
+from common.extras import missing_extra
 from tools.benchmark.cases import ALL_CASES, CASES, LONG_CASES, OTHER_CASES
 from tools.benchmark.replay import time_replay
 from tools.benchmark.sides import Bench, heading, row
 from tools.benchmark.workers import CHORES, PARTS
+from tools.scripts.options import parse_options
 
 import torch
 

@@ -15,9 +15,9 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.command_line import parse_options
 from common.errors import UserError, plain_errors
 from tools.scripts import ROOT, script_path
+from tools.scripts.options import parse_options
 from tools.scripts.package import IS_CHECKOUT
 from tools.scripts.source import FINDS_COMMON, read_python
 

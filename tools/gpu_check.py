@@ -20,7 +20,6 @@ from typing import Any, Literal, NamedTuple
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.command_line import parse_options
 from common.device import core_count, hardware_name, has_bfloat16, pick_device, tuned_process
 from common.errors import RunError, first_line, plain_errors
 from common.extras.compiling import require_compiler
@@ -32,6 +31,7 @@ from tools.checking.replay import filled_replay, repeated_samples, replay_sample
 from tools.checking.tasks import env_for
 from tools.checking.updates import first_update, take_updates
 from tools.scripts import ALGOS, import_script
+from tools.scripts.options import parse_options
 
 import torch
 

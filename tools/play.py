@@ -16,7 +16,6 @@ from typing import Annotated, Any
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.command_line import parse_options
 from common.envs import play_episodes
 from common.envs.evaluation import CUT_WARNING, eval_env_count
 from common.envs.vector import is_atari
@@ -29,6 +28,7 @@ from common.spaces import Reading, Spec
 from tools.display.viewer import SeenEnough, Viewer
 from tools.display.window import Window
 from tools.scripts import load_run, run_flags
+from tools.scripts.options import parse_options
 
 import numpy as np
 import torch

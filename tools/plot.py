@@ -14,9 +14,10 @@ from typing import Any, Literal
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.command_line import parse_options
-from common.errors import UserError, missing_extra, plain_errors
+from common.errors import UserError, plain_errors
+from common.extras import missing_extra
 from tools.results.records import Groups, Record, find_records, group_records
+from tools.scripts.options import parse_options
 
 import numpy as np
 import tyro

@@ -19,7 +19,6 @@ from typing import Annotated, Any
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
 from common.checkpoints import explaining_writes
-from common.command_line import parse_options
 from common.envs import Envs, Step, play_episodes
 from common.envs.evaluation import CUT_WARNING
 from common.errors import UserError, plain_errors, say, show_number
@@ -30,6 +29,7 @@ from common.randomness import RECORDING
 from common.run.setup import open_envs
 from common.spaces import Reading, Spec
 from tools.scripts import load_run, run_flags
+from tools.scripts.options import parse_options
 
 import gymnasium as gym
 import numpy as np

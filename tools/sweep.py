@@ -21,7 +21,6 @@ from typing import NamedTuple
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.command_line import parse_options
 from common.device import core_count
 from common.errors import RunError, UserError, plain_errors, say
 from common.run.folder import safe_name
@@ -29,6 +28,7 @@ from tools import plot
 from tools.cluster.sweeping import run_on_cluster
 from tools.scripts import ALGOS, script_path
 from tools.scripts.jobs import Job
+from tools.scripts.options import parse_options
 
 import torch
 

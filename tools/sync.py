@@ -17,9 +17,9 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.command_line import parse_options
 from common.errors import RunError, UserError, plain_errors
 from tools.scripts import ALGOS, script_path
+from tools.scripts.options import parse_options
 from tools.scripts.source import read_python
 
 import tyro

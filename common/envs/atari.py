@@ -2,6 +2,8 @@
 
 import difflib
 import re
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 from ..device import core_count
 from ..errors import UserError
 from ..spaces import Spec
-from .backend import Backend, Facts, Outcome, Recipe
+from .vector import Backend, Facts, Outcome, Recipe
 
 # The DQN papers' protocol, under the emulator's own names for its settings.
 _PROTOCOL: dict[str, Any] = {
@@ -35,6 +37,7 @@ _ADJUSTABLE = {  # what --env-kwargs may set, and its range
     "full_action_space": (False, True),
     "use_fire_reset": (False, True),
 }
+_MAX_STALE_STEPS = 600  # ends an evaluation's game that has shown no new screen for this long
 _IN_COLOUR = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
 _NEED_TWO_PLAYERS = {"combat", "joust", "maze_craze", "warlords"}
 
@@ -126,6 +129,18 @@ class Emulators(Backend):
         self._lives = info["lives"]
         terminal = terminated | (info["life_lost"] & self._lives_end)
         return Outcome(obs, next_obs, score.clip(-1, 1), score, terminal, done, info)
+
+    def watch_screens(self) -> Callable[[Any], np.ndarray]:
+        """A function to give each step's observations. It says which games are stuck."""
+        stale, screens = np.zeros(len(self._lives), int), [set[int]() for _ in self._lives]
+
+        def is_stuck(obs: Any) -> np.ndarray:
+            for env, screen in enumerate(map(zlib.crc32, obs[:, -1].contiguous().cpu().numpy())):
+                stale[env] = stale[env] + 1 if screen in screens[env] else 0
+                screens[env].add(screen)
+            return stale >= _MAX_STALE_STEPS
+
+        return is_stuck
 
     def render(self) -> np.ndarray:
         return self._picture[0, 0]

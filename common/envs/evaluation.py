@@ -1,6 +1,5 @@
 """Scoring a policy by whole episodes."""
 
-import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,6 @@ from ..randomness import own_randomness
 from .vector import Envs, Step, env_seeds
 
 MAX_EVAL_STEPS = 10_000  # by default, ends an episode in an env that has no time limit
-_MAX_STALE_STEPS = 600  # ends a game that has shown no new screen for this long
 CUT_WARNING = (
     "an evaluation episode was cut at {:,} steps, and counts with its score so far: "
     "--eval-max-steps moves the cut"
@@ -59,34 +57,25 @@ def play_episodes(
     with own_randomness(envs.device, seeds[0]):  # for envs that sample from the global generators
         for first in range(0, episodes, count):
             obs = envs.reset_each(seeds[first : first + count])
-            playing, stale = set(range(min(count, episodes - first))), np.zeros(count, int)
-            screens: list[set[int]] = [set() for _ in range(count)]
+            playing = set(range(min(count, episodes - first)))
+            is_stuck = envs.backend.watch_screens() if envs.protocol else lambda obs: False
             while playing:
                 if film and 0 not in played:
                     film(envs.backend.render())
                 actions = act(obs).cpu()
                 if epsilon:
                     others = spec.first_action + random.integers(spec.num_actions, size=count)
-                    actions = torch.tensor(
-                        np.where(random.random(count) < epsilon, others, actions)
-                    )
+                    explores = torch.tensor(random.random(count) < epsilon)
+                    actions = torch.tensor(others).where(explores, actions)
                 step = envs.step(actions)
                 if watch:
                     watch(obs, actions, step)
                 obs = step.obs
-                for env, frame in enumerate(obs[:, -1].contiguous().cpu() if envs.protocol else ()):
-                    screen = zlib.crc32(frame.numpy())
-                    stale[env] = stale[env] + 1 if screen in screens[env] else 0
-                    screens[env].add(screen)
-                over = step.done | (stale >= _MAX_STALE_STEPS) | (step.episode_length >= limit)
+                over = step.done | is_stuck(obs) | (step.episode_length >= limit)
                 for env in playing.intersection(np.flatnonzero(over).tolist()):
                     playing.remove(env)
-                    played[first + env] = _episode(step, env, limit)
+                    score, length = float(step.episode_return[env]), int(step.episode_length[env])
+                    cut = "" if step.done[env] else "steps" if length >= limit else "stale"
+                    info = dict(step.info[env] or {}) if isinstance(step.info, list) else {}
+                    played[first + env] = Episode(score, length, info, cut)
     return [played[index] for index in range(episodes)]
-
-
-def _episode(step: Step, env: int, limit: float) -> Episode:
-    score, length = float(step.episode_return[env]), int(step.episode_length[env])
-    cut = "" if step.done[env] else "steps" if length >= limit else "stale"
-    info = step.info[env] if isinstance(step.info, list) else None
-    return Episode(score, length, dict(info or {}), cut)

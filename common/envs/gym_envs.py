@@ -9,7 +9,7 @@ import numpy as np
 
 from ..spaces import Reading, Spec, describe_actions, make_encoder
 from ..spaces.observations import Encoder
-from .backend import Backend, Facts, Outcome, Recipe
+from .vector import Backend, Facts, Outcome, Recipe
 
 
 def layers(env: Any) -> list[Any]:

@@ -14,8 +14,9 @@ import torch
 from gymnasium.vector.utils import batch_space, iterate
 from torch import Tensor
 
-from ..errors import RunError, UserError, first_line, missing_extra
+from ..errors import RunError, UserError, first_line
 from ..spaces import Reading, Spec, describe_actions, make_encoder
+from . import missing_extra
 from .unity.agents import (
     allowed_actions,
     brain_actions,

@@ -17,10 +17,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..envs.backend import Outcome, Recipe
 from ..envs.gym_envs import GymEnvs, layers
-from ..errors import UserError, first_line, missing_extra
+from ..envs.vector import Outcome, Recipe
+from ..errors import UserError, first_line
 from ..spaces import Reading, Spec, make_encoder
+from . import missing_extra
 from .teams import Team
 
 OLD_API = (
@@ -67,6 +68,7 @@ class OwnEnvs(GymEnvs):
         return make_encoder(space, reading, actions)
 
     def check(self) -> None:
+        _refuse_normalisers(self.envs[0])
         _try_a_step(self.envs[0], self.encode, self.facts.spec)
 
     def reset(self, seeds: list[int]) -> np.ndarray:
@@ -90,7 +92,7 @@ class OwnEnvs(GymEnvs):
             raise
 
     def doubts(self) -> dict[str, str]:
-        return self.encode.doubts() | _doubts(self.envs[0])
+        return self.encode.doubts()
 
     def render(self) -> np.ndarray:
         return _picture(self.envs[0], self.obs[0])
@@ -309,13 +311,13 @@ def import_path(factory: Any) -> str:
     return f"{factory.__module__}:{name}{'()' * is_an_id}"
 
 
-def _doubts(env: Any) -> dict[str, str]:
+def _refuse_normalisers(env: Any) -> None:
     kinds = gym.wrappers.NormalizeReward | gym.wrappers.NormalizeObservation
-    return {
-        name: f"{name}'s statistics start afresh in each env and are not saved, which spoils "
-        "scores and saved agents: leave the scaling to the script"
-        for name in (type(layer).__name__ for layer in layers(env) if isinstance(layer, kinds))
-    }
+    for name in (type(layer).__name__ for layer in layers(env) if isinstance(layer, kinds)):
+        raise UserError(
+            f"{name}'s statistics differ in each env and are not saved, so scores and saved agents "
+            "would be wrong: leave it out, since every script scales observations and rewards"
+        )
 
 
 def _picture(env: Any, obs: np.ndarray) -> np.ndarray:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import RunError, UserError, missing_extra
+from ..errors import RunError, UserError
+from . import missing_extra
 
 
 def require_video(what: str) -> None:

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from ..envs.backend import Facts, Outcome, Recipe
+from ..envs.vector import Facts, Outcome, Recipe
 from ..errors import RunError, UserError, first_line
 from ..randomness import seed_generators
 from .own_envs import OwnEnvs

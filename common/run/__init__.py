@@ -11,7 +11,7 @@ from typing import Any, Generic, Self
 from torch import Tensor, nn
 
 from ..command_line import parse_args
-from ..device import explain_no_memory, on_cpu, suit_device, tuned_process
+from ..device import on_cpu, suit_device, tuned_process
 from ..distributed import process_count, process_rank, share_from_leader, torchrun
 from ..envs import Step
 from ..errors import RunError, plain_errors
@@ -50,9 +50,9 @@ class Run(Generic[ArgsT]):
     ) -> None:
         self.meter = Meter()
         self.logged, self.warn = self.meter.logged, self.meter.warn  # which prints a warning once
+        self._cleanup = ExitStack()
         with ExitStack() as undo:
-            self._cleanup = undo.enter_context(ExitStack())
-            undo.push(lambda _, error, __: explain_no_memory(error))
+            undo.push(self)
             if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
                 self._cleanup.enter_context(torchrun().process_group(args.device))
             self.setup = setup = Setup(args, presets, actions, self._cleanup, plays)
@@ -70,12 +70,12 @@ class Run(Generic[ArgsT]):
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
             if error:
-                from .leaving import leave
+                from .leaving import explain_no_memory, leave
 
                 leave(self, error)
+                explain_no_memory(error)
         finally:
             self._cleanup.__exit__(kind, error, traceback)
-        explain_no_memory(error)
 
     @property
     def step(self) -> int:

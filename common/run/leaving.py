@@ -1,6 +1,7 @@
 """A run that ends early saves what is sound, and says how to go on."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,11 @@ from ..errors import RunError, UserError, say
 from .folder import script_file
 
 _ONE_AT_A_TIME = threading.Lock()  # an env that was given up as stuck may return after all
+_TOO_BIG = (  # how torch, numpy and Python refuse a size
+    "can't allocate memory|out of memory|Invalid buffer size|Maximum allowed (size|dimension)"
+    "|(array is|int) too big|(calculation|multiplication|possible) overflow"
+    "|Overflow when unpacking|index-sized integer"
+)
 
 
 def leave(run: Any, error: BaseException) -> None:
@@ -37,6 +43,14 @@ def leave(run: Any, error: BaseException) -> None:
         state = "Saved at" if run.saved_step == run.step else "The last checkpoint is of"
         note = f"{state} step {run.saved_step:,}. To go on: {resume_command(run.args)}"
         error.add_note(note) if isinstance(error, Exception) else say(note)
+
+
+def explain_no_memory(error: BaseException | None) -> None:
+    """Raise a plain error in place of an allocator's."""
+    if isinstance(error, MemoryError) or re.search(_TOO_BIG, str(error)):
+        plain = UserError("out of memory: lower the sizes of the network, batch, rollout or buffer")
+        plain.__notes__ = getattr(error, "__notes__", [])
+        raise plain from error
 
 
 def resume_command(args: Any) -> str:

@@ -11,6 +11,7 @@ from common.envs import Step
 from common.errors import UserError
 from common.extras.compiling import CompiledUpdate
 from common.replay import Replay
+from common.run.leaving import explain_no_memory
 from common.spaces import RewardScaler, Spec
 from tools.checking.updates import first_update, restored
 
@@ -241,13 +242,13 @@ def test_a_size_that_is_refused_gets_a_plain_message(allocate):
         allocate()
     refusal.value.add_note("how to resume")
     with pytest.raises(UserError, match="out of memory") as plain:
-        device.explain_no_memory(refusal.value)
+        explain_no_memory(refusal.value)
     assert plain.value.__notes__ == ["how to resume"]
 
 
 @pytest.mark.parametrize("error", [None, ValueError("bad"), OverflowError("math range error")])
 def test_other_errors_are_not_blamed_on_memory(error):
-    device.explain_no_memory(error)
+    explain_no_memory(error)
 
 
 def test_tensors_come_to_the_cpu_from_any_nest():

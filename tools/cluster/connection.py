@@ -14,7 +14,8 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from common.errors import RunError, UserError, first_line, missing_extra
+from common.errors import RunError, UserError, first_line
+from common.extras import missing_extra
 
 _PATIENCE = 20  # seconds for the cluster's head to answer
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  # loopback, a token

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from common.checkpoints import replacing
-from common.errors import UserError, first_line, missing_extra
+from common.errors import UserError, first_line
+from common.extras import missing_extra
 from tools.deployment.unity import UnityModel
 
 import torch

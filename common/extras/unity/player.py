@@ -14,7 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...errors import RunError, UserError, missing_extra, say
+from ...errors import RunError, UserError, say
+from .. import missing_extra
 from .protocol import UNITY_SERVICE, UNITY_VERSION, unity_messages
 
 _ENGINE_CHANNEL = uuid.UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from ...envs import env_seeds
-from ...envs.backend import Facts, Outcome, Recipe
+from ...envs.vector import Facts, Outcome, Recipe
 from ...errors import RunError, UserError
 from ...spaces import Reading, Spec, describe_actions, make_encoder
 from ..suggestions import either

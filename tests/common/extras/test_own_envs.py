@@ -61,9 +61,11 @@ def test_a_class_given_from_python_does_not_come_back_as_its_registered_namesake
     assert play_again(dqn) == scores and max(scores) == 1
 
 
-def test_wrappers_whose_statistics_would_be_lost_get_a_warning(capsys):
-    train(dqn, wrappers=["NormalizeReward", "NormalizeObservation"])
-    assert capsys.readouterr().err.count("statistics start afresh") == 2
+@pytest.mark.parametrize("wrapper", ["NormalizeReward", "NormalizeObservation"])
+def test_wrappers_whose_statistics_would_be_lost_are_refused(wrapper):
+    with pytest.raises(UserError, match=f"{wrapper}'s statistics .* leave it out"):
+        train(dqn, wrappers=[wrapper])
+    assert not Path("run").exists()
 
 
 def test_a_class_is_not_mistaken_for_a_stock_env_and_a_registered_name_keeps_its_limit():

@@ -45,7 +45,7 @@ class Args(RunArgs):
     ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
     vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
-    norm_reward: bool = PRESET  # divide rewards by the discounted return's standard deviation
+    norm_reward: bool = PRESET  # divide rewards by a running measure of their size
     optimizer: Literal["adam", "rmsprop"] = PRESET  # each with ε = 1e-5
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
@@ -56,7 +56,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
-        self.reward_scaler = RewardScaler(args.gamma)
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels)
         self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
         self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
@@ -186,6 +186,7 @@ def train(args: Args) -> dict[str, Any]:
         agent = Agent(spec, args).to(run.device)
         optimizer = make_optimizer(agent, args)
         obs = run.start(agent=agent, optimizer=optimizer)
+        agent.scaler.begin(obs)
         learn = run.compile_update(update)  # which is `update` itself, without --compile
 
         while run.running():
@@ -308,7 +309,7 @@ PRESETS = preset_table(
     ent_coef=              (3e-3,       0.0,          0.01,       0.01),
     vf_coef=               (0.5,        0.5,          0.5,        0.5),
     norm_obs=              (True,       True,         True,       False),
-    norm_reward=           (True,       True,         False,      False),
+    norm_reward=           (True,       True,         True,       False),
     optimizer=             ("adam",     "adam",       "adam",     "rmsprop"),
     learning_rate=         (2e-3,       3e-3,         7e-4,       7e-4),
     lr_schedule=           ("linear",   "linear",     "linear",   "linear"),

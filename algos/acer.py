@@ -59,7 +59,7 @@ class Args(RunArgs):
     buffer_device: Resumable[Literal["auto", "cpu"]] = "auto"  # auto keeps the replay on --device
     replay_starts: Whole = PRESET  # steps before the first replayed update
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
-    norm_reward: bool = PRESET  # divide rewards by the discounted return's standard deviation
+    norm_reward: bool = PRESET  # divide rewards by a running measure of their size
     optimizer: Literal["adam", "rmsprop"] = PRESET  # each with ε = 1e-5
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
@@ -70,7 +70,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
-        self.reward_scaler = RewardScaler(args.gamma)
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels)
         self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
         self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
@@ -121,7 +121,7 @@ def policy_gradient(
 
 
 def limit_kl(gradient: Tensor, policy: Tensor, average_policy: Tensor, delta: float) -> Tensor:
-    """For each step, the nearest gradient that raises KL(average, π) no faster than δ."""
+    """For each state, the nearest gradient that raises KL(average, π) no faster than δ."""
     slope = -average_policy / (policy + TINY)  # k, the KL's own gradient
     excess = ((slope * gradient).sum(-1, keepdim=True) - delta).clamp(min=0)
     return gradient - slope * excess / slope.square().sum(-1, keepdim=True)
@@ -211,6 +211,7 @@ def train(args: Args) -> dict[str, Any]:
         average.scaler = agent.scaler
         optimizer, replay = make_optimizer(agent, args), make_replay(run.envs, args)
         obs = run.start(agent=agent, average=average, replay=replay, optimizer=optimizer)
+        agent.scaler.begin(obs)
         learn = run.compile_update(update)  # which is `update` itself, without --compile
 
         while run.running():
@@ -334,7 +335,7 @@ PRESETS = preset_table(
     buffer_size=           (50_000,     100_000,    800_000),
     replay_starts=         (2000,       5000,       160_000),
     norm_obs=              (True,       True,       False),
-    norm_reward=           (True,       False,      False),
+    norm_reward=           (True,       True,       False),
     optimizer=             ("adam",     "adam",     "rmsprop"),
     learning_rate=         (2e-3,       7e-4,       7e-4),
     lr_schedule=           ("linear",   "linear",   "linear"),

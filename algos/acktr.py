@@ -49,7 +49,7 @@ class Args(RunArgs):
     algo, actions = "acktr", "multi"
     kl_clip: Positive = PRESET  # κ, the bound on a step's squared length in the Fisher metric
     damping: Positive = PRESET  # added to the Fisher matrix's eigenvalues
-    fisher_batch_size: Count = PRESET  # at most this many of a rollout's steps update the factors
+    fisher_batch_size: Count = PRESET  # at most this many transitions update the factors
     refresh_updates: Count = PRESET  # updates between two eigendecompositions of the factors
     num_steps: RolloutSteps = PRESET  # steps of each env in a rollout
     gamma: Share = PRESET  # γ, the discount
@@ -57,7 +57,7 @@ class Args(RunArgs):
     ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
     vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
-    norm_reward: bool = PRESET  # divide rewards by the discounted return's standard deviation
+    norm_reward: bool = PRESET  # divide rewards by a running measure of their size
     learning_rate: NonNegative = PRESET  # η at the start: the longest step that κ may allow
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
     max_grad_norm: Positive | None = None  # clip the gradient to this norm
@@ -67,7 +67,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
-        self.reward_scaler = RewardScaler(args.gamma)
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels)
         self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
         self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
@@ -263,6 +263,7 @@ def train(args: Args) -> dict[str, Any]:
         agent = Agent(spec, args).to(run.device)
         optimizer = make_optimizer(agent, args)
         obs = run.start(agent=agent, optimizer=optimizer)
+        agent.scaler.begin(obs)
         learn = run.compile_update(update)  # which is `update` itself, without --compile
 
         while run.running():
@@ -433,7 +434,7 @@ PRESETS = preset_table(
     ent_coef=              (3e-3,       0.0,          0.01,       0.01),
     vf_coef=               (0.5,        0.5,          0.5,        0.5),
     norm_obs=              (True,       True,         True,       False),
-    norm_reward=           (True,       True,         False,      False),
+    norm_reward=           (True,       True,         True,       False),
     learning_rate=         (0.25,       0.1,          0.25,       0.25),
     lr_schedule=           ("linear",   "linear",     "linear",   "linear"),
 )  # fmt: skip

@@ -18,7 +18,7 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
@@ -26,11 +26,11 @@ from common.checkpoints import load_agent
 from common.device import MixedPrecision
 from common.distributed import average_gradients
 from common.errors import UserError
-from common.flags import PRESET, BatchSize, Count, Few, Interval
+from common.flags import PRESET, BatchSize, Count, Few, Inherited, Interval
 from common.flags import NonNegative, Positive, Resumable, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -44,8 +44,8 @@ Loss = tuple[Tensor, Tensor, dict[str, Tensor]]  # the loss, each transition's p
 class Args(RunArgs):
     algo, actions, overlaps = "c51", "discrete", True
     n_atoms: Few = PRESET  # returns on the grid
-    v_min: float = PRESET  # the lowest of them
-    v_max: float = PRESET  # the highest
+    v_min: float | None = PRESET  # the lowest of them; None follows the returns that come
+    v_max: float | None = PRESET  # the highest, likewise
     gamma: Share = PRESET  # γ, the discount
     target_network_frequency: Count = PRESET  # steps between moves of the target network
     tau: Share = 1.0  # how far each move goes; 1 is a copy
@@ -56,7 +56,7 @@ class Args(RunArgs):
     per_alpha: Share = PRESET  # α: 0 samples uniformly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
     n_step: Few = 1  # rewards to sum before bootstrapping
-    start_e: Share = 1.0  # ε, the chance of a random action, at step 0
+    start_e: Annotated[Share, Inherited(0.0)] = 1.0  # ε, the chance of a random action, at step 0
     end_e: Share = PRESET  # ε from --exploration-steps on
     exploration_steps: Count = PRESET  # steps over which ε falls
     eval_epsilon: Resumable[Share] = PRESET  # ε in evaluation
@@ -76,10 +76,20 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
-        self.scaler = Scaler(spec, halve=tiny, standardise=not nature, warm_up=True)
+        self.scaler = Scaler(spec, halve=tiny, standardise=not nature)
+        self.reward_scaler = RewardScaler(args.gamma)  # which keeps the largest return
         self.torso, size = make_torso(self.scaler, args)
         self.head = Head(size, spec.num_actions, args.n_atoms, args)
-        self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms))
+        self.places = nn.Buffer(torch.linspace(0, 1, args.n_atoms), persistent=False)
+        self.v_min, self.v_max = args.v_min, args.v_max
+
+    @property
+    def atoms(self) -> Tensor:
+        """The grid. An end that no flag fixes has room for 1.5 times the largest return so far."""
+        reach = 1.5 * self.reward_scaler.largest.maximum(self.reward_scaler.scale)
+        low = min(self.v_max or 0, 0) - reach if self.v_min is None else self.v_min
+        high = max(self.v_min or 0, 0) + reach if self.v_max is None else self.v_max
+        return low + (high - low) * self.places
 
     def features(self, obs: Tensor) -> Tensor:
         return self.torso(self.scaler(obs))
@@ -158,7 +168,7 @@ def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
 
 
 def epsilon_at(steps_done: int, args: Args) -> float:
-    if steps_done < args.learning_starts:
+    if steps_done < args.learning_starts and not args.init_from:
         return 1.0
     fallen = min(1.0, steps_done / args.exploration_steps)
     return 0.0 if args.noisy else args.start_e + (args.end_e - args.start_e) * fallen
@@ -181,7 +191,7 @@ def train(args: Args) -> dict[str, Any]:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
-        target.scaler = agent.scaler
+        target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         optimizers = make_optimizers(agent, args)
         replay = Replay.from_flags(envs, args, shrink=agent.scaler.shrink)  # to save memory
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
@@ -199,9 +209,9 @@ def train(args: Args) -> dict[str, Any]:
             actions = explore(agent, obs, epsilon, args)
             envs.send(actions + envs.spec.first_action)  # half of `envs.step`: they run as we learn
 
-            if run.step < args.learning_starts or not replay.ready:
-                agent.scaler.update(obs)  # its statistics come from the warm-up
-            else:
+            if run.step < args.learning_starts or not envs.spec.pixels:  # a mean image hardly moves
+                agent.scaler.update(obs)
+            if run.step >= args.learning_starts and replay.ready:
                 anneal(run.progress, args, *optimizers.values())
                 for _ in range(run.due(args.train_frequency)):  # with many envs, maybe several
                     run.log(learn(args.per_beta + (1 - args.per_beta) * run.progress))
@@ -212,6 +222,7 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step)
+            agent.reward_scaler.update(step.reward, step.terminal)
             run.record(step)
             obs = step.obs
         return run.finish()
@@ -328,11 +339,13 @@ def resample_noise(*networks: nn.Module) -> None:
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    weights, lr, eps = agent.parameters(), args.learning_rate, args.optimizer_eps
+    sigmas = [x for name, x in agent.named_parameters() if "sigma" in name]
+    weights = [x for name, x in agent.named_parameters() if "sigma" not in name]
+    groups: Any = [{"params": weights}, {"params": sigmas, "weight_decay": 0.0}]  # σ never decays
+    lr, eps, decay = args.learning_rate, args.optimizer_eps, args.weight_decay
     if args.optimizer == "rmsprop":
-        return {"optimizer": optim.RMSprop(weights, lr, alpha=0.95, eps=eps, centered=True)}
-    decay = args.weight_decay
-    return {"optimizer": optim.AdamW(weights, lr, eps=eps, weight_decay=decay, fused=True)}
+        return {"optimizer": optim.RMSprop(groups, lr, alpha=0.95, eps=eps, centered=True)}
+    return {"optimizer": optim.AdamW(groups, lr, eps=eps, weight_decay=decay, fused=True)}
 
 
 def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
@@ -348,7 +361,8 @@ def check_flags(args: Args) -> None:
     args.only_if(not args.noisy, "with --noisy", "start_e", "end_e", "exploration_steps")
     args.only_if(args.exploration_steps > args.learning_starts, "within the warm-up", "start_e")
     args.only_if(args.optimizer == "adam", "with RMSprop", "weight_decay")
-    if args.v_min >= args.v_max or args.n_atoms < 2:
+    is_empty = args.v_min is not None and args.v_max is not None and args.v_min >= args.v_max
+    if is_empty or args.n_atoms < 2:
         raise UserError("the grid needs --v-min below --v-max, and --n-atoms of 2 or more")
 
 
@@ -362,8 +376,8 @@ PRESETS = preset_table(
     precision=                ("auto",       "auto",       "float32",    "auto"),
     eval_every=               (25_000,       300_000,      250_000,      500_000),
     n_atoms=                  (101,          51,           51,           51),
-    v_min=                    (-150.0,       -5.0,         -10.0,        -10.0),
-    v_max=                    (150.0,        10.0,         10.0,         10.0),
+    v_min=                    (None,         None,         -10.0,        -10.0),
+    v_max=                    (None,         None,         10.0,         10.0),
     gamma=                    (0.99,         0.97,         0.99,         0.99),
     target_network_frequency= (192,          1200,         10_000,       32_000),
     per_alpha=                (0.5,          0.5,          0.6,          0.5),

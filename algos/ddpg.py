@@ -31,7 +31,7 @@ from common.flags import PRESET, BatchSize, Count, Few, Interval
 from common.flags import NonNegative, Positive, Resumable, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -70,7 +70,8 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, size = spec, spec.num_actions
-        self.scaler = Scaler(spec, standardise=args.network != "nature", warm_up=True)
+        self.scaler = Scaler(spec, standardise=args.network != "nature")
+        self.reward_scaler = RewardScaler()  # the critic works in multiples of a typical reward
         self.actor = Network(self.scaler, 0, size, args)
         self.critic = Network(self.scaler, size, 1, args)
         self.low = nn.Buffer(torch.tensor(spec.action_low))
@@ -97,7 +98,7 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch) -> tuple[Tensor, Tens
     """(r + γ Q'(s', μ'(s')) - Q(s, a))², and each transition's priority."""
     with torch.no_grad():
         next_values = target.value(batch.next_obs, target.policy(batch.next_obs))
-        targets = batch.rewards + batch.discounts * next_values
+        targets = agent.reward_scaler(batch.rewards) + batch.discounts * next_values
     errors = targets - agent.value(batch.obs, batch.actions)  # [batch]
     return (batch.weights * errors.square()).mean(), errors.detach().abs()
 
@@ -161,7 +162,7 @@ def train(args: Args) -> dict[str, Any]:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
-        target.scaler = agent.scaler
+        target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         optimizers = make_optimizers(agent, args)
         replay = Replay.from_flags(envs, args)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
@@ -181,9 +182,8 @@ def train(args: Args) -> dict[str, Any]:
             actions = explore(agent, obs, noise, run.step, args)
             envs.send(agent.to_env(actions))  # half of `envs.step`: they run as we learn
 
-            if run.step < args.learning_starts or not replay.ready:
-                agent.scaler.update(obs)  # its statistics come from the warm-up
-            else:
+            agent.scaler.update(obs)
+            if run.step >= args.learning_starts and replay.ready:
                 anneal(run.progress, args, *optimizers.values())
                 beta = args.per_beta + (1 - args.per_beta) * run.progress
                 for _ in range(run.due(args.train_frequency)):  # with many envs, maybe several
@@ -191,6 +191,7 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step)
+            agent.reward_scaler.update(step.reward)
             run.record(step)
             obs = step.obs
             noise[step.done.nonzero()[0]] = 0  # a new episode inherits no drift

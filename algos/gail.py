@@ -57,7 +57,7 @@ class Args(RunArgs):
     ent_coef: NonNegative = PRESET  # the weight of the policy's entropy bonus
     vf_coef: NonNegative = PRESET  # the weight of the critic's squared error
     norm_obs: bool = PRESET  # standardise vectors, or subtract the mean image
-    norm_reward: bool = PRESET  # divide rewards by the discounted return's standard deviation
+    norm_reward: bool = PRESET  # divide rewards by a running measure of their size
     optimizer: Literal["adam", "rmsprop"] = PRESET  # each with ε = 1e-5
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
@@ -68,7 +68,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
-        self.reward_scaler = RewardScaler(args.gamma)
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=True)
         self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
         self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
@@ -241,6 +241,7 @@ def train(args: Args) -> dict[str, Any]:
         its_adam = optim.Adam(discriminator.parameters(), args.discriminator_learning_rate)
         imitation = {"discriminator": discriminator, "its_adam": its_adam, "demos": demos}
         obs = run.start(agent=agent, optimizer=optimizer, **imitation)
+        agent.scaler.begin(obs)
         learn = run.compile_update(update)  # which is `update` itself, without --compile
 
         while run.running():
@@ -400,7 +401,7 @@ def check_flags(args: Args) -> None:
     if not args.demos:
         raise UserError("gail needs --demos PATH: tools/record.py makes one from a run")
     if args.num_envs * args.num_steps < 2 * args.num_minibatches:
-        raise UserError("a minibatch needs 2 steps: lower --num-minibatches")
+        raise UserError("a minibatch needs 2 transitions: lower --num-minibatches")
 
 
 PRESETS = preset_table(

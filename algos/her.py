@@ -95,9 +95,9 @@ class Batch(NamedTuple):
 
 
 def relabel(batch: Batch, later_obs: Tensor, goals: Goals, slots: Tensor, share: float) -> Batch:
-    """Give each step, with chance `share`, the goal that is achieved in its row of `later_obs`."""
+    """With chance `share`, a transition gets the goal that its row of `later_obs` achieves."""
     new_goals = later_obs[:, goals.achieved]
-    # A step is rewarded for what it has achieved after its action. `slots` finds its info.
+    # The reward is for what has been achieved after the action. `slots` finds its info.
     rewards, ends, known = goals.judge(batch.next_obs[:, goals.achieved], new_goals, slots)
     chosen = (torch.rand(len(later_obs)) < share) & known
     obs, next_obs = batch.obs.clone(), batch.next_obs.clone()
@@ -174,7 +174,7 @@ def explore(agent: Agent, obs: Tensor, steps_done: int, args: Args) -> Tensor:
 
 
 class Episodes:
-    """A replay that knows where each step's episode ends. It is on the host, as the env is."""
+    """A replay that knows where each transition's episode ends. It is on the host."""
 
     per_process = True  # under torchrun, each process saves its own
 
@@ -197,7 +197,7 @@ class Episodes:
         self.adds += 1
 
     def sample(self) -> Batch:
-        """Steps at random, relabelled from their own or a later step of the same episode."""
+        """Random transitions, relabelled from their own or a later one of the same episode."""
         size, tables = self.args.batch_size, self.tables
         times = torch.randint(max(0, self.adds - self.length), self.adds, (size,))
         envs = torch.randint(len(self.episodes), (size,))
@@ -242,6 +242,7 @@ def train(args: Args) -> dict[str, Any]:
         optimizers = make_optimizers(agent, args)
         replay = Episodes(envs, args)
         obs = run.start(agent=agent, target=target, replay=replay, goals=replay.goals, **optimizers)
+        agent.scaler.begin(obs)
         learn = run.compile_update(update)  # which is `update` itself, without --compile
 
         while run.running():

@@ -19,7 +19,7 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
@@ -27,11 +27,11 @@ from common.checkpoints import load_agent
 from common.device import MixedPrecision, autocast
 from common.distributed import average_gradients
 from common.errors import UserError
-from common.flags import PRESET, BatchSize, Count, Few, Interval
+from common.flags import PRESET, BatchSize, Count, Few, Inherited, Interval
 from common.flags import NonNegative, Positive, Resumable, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -48,7 +48,7 @@ class Args(RunArgs):
     num_policy_quantiles: Few = PRESET  # K, fractions that the policy averages over
     cvar: Share = 1.0  # η: act on the mean of this worst fraction of returns; 1 is risk-neutral
     num_cosines: Few = PRESET  # in the embedding of τ; fewer make the quantile function smoother
-    kappa: NonNegative = PRESET  # κ of the Huber loss; 0 is the pure quantile loss
+    kappa: NonNegative | None = PRESET  # the Huber loss's κ; None is 1% of the largest return
     gamma: Share = PRESET  # γ, the discount
     target_network_frequency: Count = PRESET  # steps between moves of the target network
     tau: Share = 1.0  # how far each move goes; 1 is a copy
@@ -60,10 +60,10 @@ class Args(RunArgs):
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
     n_step: Few = 1  # rewards to sum before bootstrapping
     munchausen: bool = False  # the targets of mdqn.py, for quantiles (Vieillard et al. 2020)
-    munchausen_temperature: Positive = 0.03  # T of the softmax policy π = softmax(Q / T)
+    munchausen_temperature: Positive | None = None  # softmax's T; None is 0.03 typical rewards
     munchausen_alpha: Share = 0.9  # α, the weight of the bonus T log π(a|s)
-    munchausen_clip: NonNegative = 1.0  # T log π is kept above minus this
-    start_e: Share = 1.0  # ε, the chance of a random action, at step 0
+    munchausen_clip: NonNegative | None = None  # bounds -T log π; None is a typical reward
+    start_e: Annotated[Share, Inherited(0.0)] = 1.0  # ε, the chance of a random action, at step 0
     end_e: Share = PRESET  # ε from --exploration-steps on
     exploration_steps: Count = PRESET  # steps over which ε falls
     eval_epsilon: Resumable[Share] = PRESET  # ε in evaluation
@@ -83,7 +83,8 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
-        self.scaler = Scaler(spec, halve=tiny, standardise=not nature, warm_up=True)
+        self.scaler = Scaler(spec, halve=tiny, standardise=not nature)
+        self.reward_scaler = RewardScaler(args.gamma)  # outputs are multiples of a typical reward
         self.torso, size = make_torso(self.scaler, args)
         self.head = Head(size, spec.num_actions, 1, args)
         self.embedding = Embedding(size, args)
@@ -97,7 +98,7 @@ class Agent(nn.Module):
         """Z_τ, the return at each fraction, [batch, actions, fractions]."""
         embedded = self.embedding(fractions)  # [batch, fractions, features], maybe in bfloat16
         mixed = features[:, None, :].to(embedded.dtype) * embedded
-        return self.head(mixed).squeeze(3).transpose(1, 2)
+        return self.head(mixed).squeeze(3).transpose(1, 2) * self.reward_scaler.scale
 
     def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Returns and their probabilities, each [batch, actions, atoms]."""
@@ -127,8 +128,10 @@ def compute_targets(agent: Agent, target: Agent, batch: Batch, args: Args) -> Te
     returns = target.quantiles(features, sample_fractions(batch, args))  # [batch, actions, atoms]
     next_values = target.risk_values(features)
     if args.munchausen:  # mdqn.py's targets, which a first reading can skip
-        rewards = batch.rewards + munchausen_bonus(target.q_values(batch.obs), batch.actions, args)
-        next_returns = soft_returns(returns, next_values, args)
+        temperature = args.munchausen_temperature or 0.03 * target.reward_scaler.scale
+        rewards = batch.rewards + munchausen_bonus(target, batch, temperature, args)
+        log_policy = (next_values / temperature).log_softmax(1)[:, :, None]
+        next_returns = (log_policy.exp() * (returns - temperature * log_policy)).sum(1)
     else:
         best = agent.greedy(batch.next_obs) if args.double else next_values.argmax(1)
         rewards, next_returns = batch.rewards, pick(returns, best)
@@ -139,15 +142,16 @@ def sample_fractions(batch: Batch, args: Args) -> Tensor:
     return torch.rand(len(batch.obs), args.num_quantiles, device=batch.obs.device)
 
 
-def quantile_loss(quantiles: Tensor, fractions: Tensor, targets: Tensor, kappa: float) -> Tensor:
+def quantile_loss(quantiles: Tensor, fractions: Tensor, targets: Tensor, kappa: Any) -> Tensor:
     """Quantile Huber loss of each sample, [batch] (Dabney et al. 2018).
 
     Guessing too low costs τ and too high 1 - τ, so the minimum is the τ-quantile.
     """
-    guesses, targets = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])
-    huber = F.smooth_l1_loss(guesses, targets, reduction="none", beta=kappa)  # Huber / κ
-    costs = torch.where(guesses > targets, 1 - fractions[:, :, None], fractions[:, :, None])
-    return (costs * huber).sum(1).mean(1)  # from [batch, quantiles, targets]
+    unit = kappa + 1e-20  # errors are measured in κ, which may be 0
+    guesses, goals = torch.broadcast_tensors(quantiles[:, :, None] / unit, targets[:, None] / unit)
+    huber = F.huber_loss(guesses, goals, reduction="none")  # Huber / κ²
+    costs = torch.where(guesses > goals, 1 - fractions[:, :, None], fractions[:, :, None])
+    return unit * (costs * huber).sum(1).mean(1)  # from [batch, quantiles, targets]
 
 
 def compute_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> Loss:
@@ -155,7 +159,8 @@ def compute_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> Loss:
     features = agent.features(batch.obs)
     fractions = sample_fractions(batch, args)
     quantiles = pick(agent.quantiles(features, fractions), batch.actions)  # [batch, quantiles]
-    losses = quantile_loss(quantiles, fractions, targets, args.kappa)  # [batch]
+    kappa = agent.reward_scaler.largest / 100 if args.kappa is None else args.kappa
+    losses = agent.reward_scaler(quantile_loss(quantiles, fractions, targets, kappa))
     metrics = {"losses/q_values": quantiles.detach().mean()}
     return (batch.weights * losses).mean(), losses.detach(), metrics
 
@@ -184,7 +189,7 @@ def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
 
 
 def epsilon_at(steps_done: int, args: Args) -> float:
-    if steps_done < args.learning_starts:
+    if steps_done < args.learning_starts and not args.init_from:
         return 1.0
     fallen = min(1.0, steps_done / args.exploration_steps)
     return 0.0 if args.noisy else args.start_e + (args.end_e - args.start_e) * fallen
@@ -207,7 +212,7 @@ def train(args: Args) -> dict[str, Any]:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
-        target.scaler = agent.scaler
+        target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         optimizers = make_optimizers(agent, args)
         replay = Replay.from_flags(envs, args, shrink=agent.scaler.shrink)  # to save memory
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
@@ -225,9 +230,9 @@ def train(args: Args) -> dict[str, Any]:
             actions = explore(agent, obs, epsilon, args)
             envs.send(actions + envs.spec.first_action)  # half of `envs.step`: they run as we learn
 
-            if run.step < args.learning_starts or not replay.ready:
-                agent.scaler.update(obs)  # its statistics come from the warm-up
-            else:
+            if run.step < args.learning_starts or not envs.spec.pixels:  # a mean image hardly moves
+                agent.scaler.update(obs)
+            if run.step >= args.learning_starts and replay.ready:
                 anneal(run.progress, args, *optimizers.values())
                 for _ in range(run.due(args.train_frequency)):  # with many envs, maybe several
                     run.log(learn(args.per_beta + (1 - args.per_beta) * run.progress))
@@ -236,6 +241,7 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step)
+            agent.reward_scaler.update(step.reward, step.terminal)
             run.record(step)
             obs = step.obs
         return run.finish()
@@ -258,17 +264,11 @@ def even_fractions(count: int) -> Tensor:
     return (torch.arange(count)[None] + 0.5) / count
 
 
-def munchausen_bonus(q_values: Tensor, actions: Tensor, args: Args) -> Tensor:
+def munchausen_bonus(target: Agent, batch: Batch, temperature: Any, args: Args) -> Tensor:
     """α T log π(a|s), [batch]: a penalty on actions that the policy would rarely take."""
-    log_policy = (q_values / args.munchausen_temperature).log_softmax(1)
-    bonus = args.munchausen_temperature * pick(log_policy, actions)
-    return args.munchausen_alpha * bonus.clamp(min=-args.munchausen_clip)
-
-
-def soft_returns(returns: Tensor, q_values: Tensor, args: Args) -> Tensor:
-    """Σ π(a) (Z(a) - T log π(a)): [batch, actions, atoms] to [batch, atoms]."""
-    log_policy = (q_values / args.munchausen_temperature).log_softmax(1)[:, :, None]
-    return (log_policy.exp() * (returns - args.munchausen_temperature * log_policy)).sum(1)
+    log_policy = (target.q_values(batch.obs) / temperature).log_softmax(1)
+    clip = target.reward_scaler.scale if args.munchausen_clip is None else args.munchausen_clip
+    return args.munchausen_alpha * (temperature * pick(log_policy, batch.actions)).clamp(min=-clip)
 
 
 def make_torso(scaler: Scaler, args: Args) -> tuple[nn.Module, int]:
@@ -385,11 +385,13 @@ def resample_noise(*networks: nn.Module) -> None:
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    weights, lr, eps = agent.parameters(), args.learning_rate, args.optimizer_eps
+    sigmas = [x for name, x in agent.named_parameters() if "sigma" in name]
+    weights = [x for name, x in agent.named_parameters() if "sigma" not in name]
+    groups: Any = [{"params": weights}, {"params": sigmas, "weight_decay": 0.0}]  # σ never decays
+    lr, eps, decay = args.learning_rate, args.optimizer_eps, args.weight_decay
     if args.optimizer == "rmsprop":
-        return {"optimizer": optim.RMSprop(weights, lr, alpha=0.95, eps=eps, centered=True)}
-    decay = args.weight_decay
-    return {"optimizer": optim.AdamW(weights, lr, eps=eps, weight_decay=decay, fused=True)}
+        return {"optimizer": optim.RMSprop(groups, lr, alpha=0.95, eps=eps, centered=True)}
+    return {"optimizer": optim.AdamW(groups, lr, eps=eps, weight_decay=decay, fused=True)}
 
 
 def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
@@ -424,7 +426,7 @@ PRESETS = preset_table(
     num_quantiles=            (8,            8,            64,           32),
     num_policy_quantiles=     (16,           8,            32,           32),
     num_cosines=              (4,            4,            64,           64),
-    kappa=                    (1.0,          1.0,          1.0,          1.0),
+    kappa=                    (None,         1.0,          1.0,          1.0),
     gamma=                    (0.99,         0.97,         0.99,         0.99),
     target_network_frequency= (192,          1200,         10_000,       32_000),
     per_alpha=                (0.5,          0.5,          0.6,          0.5),

@@ -31,7 +31,7 @@ from common.flags import PRESET, BatchSize, Count, Few, Interval
 from common.flags import NonNegative, Positive, Resumable, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay, Steps
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import numpy as np
 import torch
@@ -72,6 +72,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)
+        self.reward_scaler = RewardScaler()  # the critic works in multiples of a typical reward
         self.independent, self.shared = args.independent, int(spec.time_feature)
         team = spec.extras.get("team") or ((spec.obs_shape[0] - self.shared, spec.num_actions),)
         self.obs_sizes, self.action_sizes = zip(*team, strict=True)
@@ -130,7 +131,8 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch) -> tuple[Tensor, Tens
     rewards, discounts = (x.reshape(len(x), -1) for x in (batch.rewards, batch.discounts))
     with torch.no_grad():
         next_actions = target.policy(batch.next_obs)
-        targets = rewards + discounts * target.values(batch.next_obs, next_actions, next_actions)
+        next_values = target.values(batch.next_obs, next_actions, next_actions)
+        targets = agent.reward_scaler(rewards) + discounts * next_values
     errors = targets - agent.values(batch.obs, batch.actions, batch.actions)  # [batch, agents]
     return (batch.weights * errors.square().sum(1)).mean(), errors.detach().abs().mean(1)
 
@@ -194,7 +196,7 @@ def train(args: Args) -> dict[str, Any]:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
-        target.scaler = agent.scaler
+        target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         optimizers = make_optimizers(agent, args)
         team = envs.spec.extras.get("team", ())
         extras = {"team_outcomes": (2, len(team))} if team else {}  # the rewards, and who is alive
@@ -227,6 +229,7 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step, **{name: team_outcomes(step) for name in extras})
+            agent.reward_scaler.update(team_outcomes(step)[:, 0] if team else step.reward)
             run.record(step)
             obs = step.obs
             noise[step.done.nonzero()[0]] = 0  # a new episode inherits no drift

@@ -18,18 +18,18 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
 from common.checkpoints import load_agent
 from common.device import MixedPrecision
 from common.distributed import average_gradients
-from common.flags import PRESET, BatchSize, Count, Few, Interval
+from common.flags import PRESET, BatchSize, Count, Few, Inherited, Interval
 from common.flags import NonNegative, Positive, Resumable, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -42,10 +42,10 @@ Loss = tuple[Tensor, Tensor, dict[str, Tensor]]  # the loss, each transition's p
 @dataclass(kw_only=True)
 class Args(RunArgs):
     algo, actions, overlaps = "mdqn", "discrete", True
-    munchausen_temperature: Positive = 0.03  # T of the softmax policy π = softmax(Q / T)
+    munchausen_temperature: Positive | None = None  # softmax's T; None is 0.03 typical rewards
     munchausen_alpha: Share = 0.9  # α, the weight of the bonus T log π(a|s)
-    munchausen_clip: NonNegative = 1.0  # T log π is kept above minus this
-    kappa: Positive = PRESET  # κ of the Huber loss, which is squared up to κ and linear beyond
+    munchausen_clip: NonNegative | None = None  # bounds -T log π; None is a typical reward
+    kappa: Positive | None = PRESET  # the Huber loss's κ; None is 100 typical rewards
     gamma: Share = PRESET  # γ, the discount
     target_network_frequency: Count = PRESET  # steps between moves of the target network
     tau: Share = 1.0  # how far each move goes; 1 is a copy
@@ -55,7 +55,7 @@ class Args(RunArgs):
     per_alpha: Share = PRESET  # α: 0 samples uniformly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
     n_step: Few = 1  # rewards to sum before bootstrapping
-    start_e: Share = 1.0  # ε, the chance of a random action, at step 0
+    start_e: Annotated[Share, Inherited(0.0)] = 1.0  # ε, the chance of a random action, at step 0
     end_e: Share = PRESET  # ε from --exploration-steps on
     exploration_steps: Count = PRESET  # steps over which ε falls
     eval_epsilon: Resumable[Share] = PRESET  # ε in evaluation
@@ -75,13 +75,14 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
-        self.scaler = Scaler(spec, halve=tiny, standardise=not nature, warm_up=True)
+        self.scaler = Scaler(spec, halve=tiny, standardise=not nature)
+        self.reward_scaler = RewardScaler(args.gamma)  # outputs are multiples of a typical reward
         self.torso, size = make_torso(self.scaler, args)
         self.head = Head(size, spec.num_actions, 1, args)
 
     def q_values(self, obs: Tensor) -> Tensor:
         """Expected returns, [batch, actions]."""
-        return self.head(self.torso(self.scaler(obs))).squeeze(2)
+        return self.head(self.torso(self.scaler(obs))).squeeze(2) * self.reward_scaler.scale
 
     def greedy(self, obs: Tensor) -> Tensor:
         return self.q_values(obs).argmax(1)
@@ -94,25 +95,28 @@ class Agent(nn.Module):
 @torch.no_grad()
 def compute_targets(agent: Agent, target: Agent, batch: Batch, args: Args) -> Tensor:
     """r + α T log π(a|s) + γ soft V(s'), [batch], all from the target network."""
-    bonus = munchausen_bonus(target.q_values(batch.obs), batch.actions, args)
-    next_values, temperature = target.q_values(batch.next_obs), args.munchausen_temperature
+    temperature = args.munchausen_temperature or 0.03 * target.reward_scaler.scale
+    bonus = munchausen_bonus(target, batch, temperature, args)
+    next_values = target.q_values(batch.next_obs)
     soft_values = temperature * (next_values / temperature).logsumexp(1)  # Σ π (Q - T log π)
     return batch.rewards + bonus + batch.discounts * soft_values
 
 
-def munchausen_bonus(q_values: Tensor, actions: Tensor, args: Args) -> Tensor:
+def munchausen_bonus(target: Agent, batch: Batch, temperature: Any, args: Args) -> Tensor:
     """α T log π(a|s), [batch]: a penalty on actions that the policy would rarely take."""
-    log_policy = (q_values / args.munchausen_temperature).log_softmax(1)
-    bonus = args.munchausen_temperature * pick(log_policy, actions)
-    return args.munchausen_alpha * bonus.clamp(min=-args.munchausen_clip)
+    log_policy = (target.q_values(batch.obs) / temperature).log_softmax(1)
+    clip = target.reward_scaler.scale if args.munchausen_clip is None else args.munchausen_clip
+    return args.munchausen_alpha * (temperature * pick(log_policy, batch.actions)).clamp(min=-clip)
 
 
 def compute_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> Loss:
     targets = compute_targets(agent, target, batch, args)
     values = pick(agent.q_values(batch.obs), batch.actions)
-    losses = F.huber_loss(values, targets, reduction="none", delta=args.kappa)  # [batch]
-    priorities = (targets - values.detach()).abs()  # for --per; without it, every weight is 1
-    return (batch.weights * losses).mean(), priorities, {"losses/q_values": values.detach().mean()}
+    kappa = args.kappa or 100 * agent.reward_scaler.scale  # errors are squared up to this size
+    losses = F.huber_loss(values / kappa, targets / kappa, reduction="none")  # Huber / κ², [batch]
+    loss = (batch.weights * losses).mean() * agent.reward_scaler(kappa) ** 2
+    priorities = agent.reward_scaler(targets - values.detach()).abs()  # --per samples by these
+    return loss, priorities, {"losses/q_values": values.detach().mean()}
 
 
 def update(
@@ -139,7 +143,7 @@ def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
 
 
 def epsilon_at(steps_done: int, args: Args) -> float:
-    if steps_done < args.learning_starts:
+    if steps_done < args.learning_starts and not args.init_from:
         return 1.0
     fallen = min(1.0, steps_done / args.exploration_steps)
     return 0.0 if args.noisy else args.start_e + (args.end_e - args.start_e) * fallen
@@ -162,7 +166,7 @@ def train(args: Args) -> dict[str, Any]:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
-        target.scaler = agent.scaler
+        target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         optimizers = make_optimizers(agent, args)
         replay = Replay.from_flags(envs, args, shrink=agent.scaler.shrink)  # to save memory
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
@@ -180,9 +184,9 @@ def train(args: Args) -> dict[str, Any]:
             actions = explore(agent, obs, epsilon, args)
             envs.send(actions + envs.spec.first_action)  # half of `envs.step`: they run as we learn
 
-            if run.step < args.learning_starts or not replay.ready:
-                agent.scaler.update(obs)  # its statistics come from the warm-up
-            else:
+            if run.step < args.learning_starts or not envs.spec.pixels:  # a mean image hardly moves
+                agent.scaler.update(obs)
+            if run.step >= args.learning_starts and replay.ready:
                 anneal(run.progress, args, *optimizers.values())
                 for _ in range(run.due(args.train_frequency)):  # with many envs, maybe several
                     run.log(learn(args.per_beta + (1 - args.per_beta) * run.progress))
@@ -191,6 +195,7 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step)
+            agent.reward_scaler.update(step.reward, step.terminal)
             run.record(step)
             obs = step.obs
         return run.finish()
@@ -303,11 +308,13 @@ def resample_noise(*networks: nn.Module) -> None:
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    weights, lr, eps = agent.parameters(), args.learning_rate, args.optimizer_eps
+    sigmas = [x for name, x in agent.named_parameters() if "sigma" in name]
+    weights = [x for name, x in agent.named_parameters() if "sigma" not in name]
+    groups: Any = [{"params": weights}, {"params": sigmas, "weight_decay": 0.0}]  # σ never decays
+    lr, eps, decay = args.learning_rate, args.optimizer_eps, args.weight_decay
     if args.optimizer == "rmsprop":
-        return {"optimizer": optim.RMSprop(weights, lr, alpha=0.95, eps=eps, centered=True)}
-    decay = args.weight_decay
-    return {"optimizer": optim.AdamW(weights, lr, eps=eps, weight_decay=decay, fused=True)}
+        return {"optimizer": optim.RMSprop(groups, lr, alpha=0.95, eps=eps, centered=True)}
+    return {"optimizer": optim.AdamW(groups, lr, eps=eps, weight_decay=decay, fused=True)}
 
 
 def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
@@ -334,7 +341,7 @@ PRESETS = preset_table(
     hidden_size=              (128,          128,          512,          512),
     precision=                ("auto",       "auto",       "float32",    "auto"),
     eval_every=               (25_000,       300_000,      250_000,      500_000),
-    kappa=                    (100.0,        1.0,          1.0,          1.0),
+    kappa=                    (None,         None,         1.0,          1.0),
     gamma=                    (0.99,         0.97,         0.99,         0.99),
     target_network_frequency= (192,          1200,         8000,         32_000),
     per_alpha=                (0.5,          0.5,          0.6,          0.5),

@@ -1,6 +1,6 @@
 """PQN: make Q-learning stable with LayerNorm and many envs, not with replay or a target network.
 
-vqn.py learns from each step once, toward a one-step target. This file plays a rollout, computes
+vqn.py learns from each transition once, toward a one-step target. This plays a rollout, computes
 λ-returns along it, and regresses on them for several epochs. A LayerNorm before each ReLU keeps
 the values from running away.
 
@@ -27,9 +27,9 @@ from common.device import MixedPrecision
 from common.distributed import average_gradients
 from common.errors import UserError
 from common.flags import PRESET, RunArgs, preset_table
-from common.flags import Count, Few, NonNegative, Positive, RolloutSteps, Share
+from common.flags import Exploring, Few, NonNegative, Positive, RolloutSteps, Share
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class Args(RunArgs):
     num_minibatches: Few = PRESET  # parts that a rollout is split into
     gamma: Share = PRESET  # γ, the discount
     end_e: Share = PRESET  # ε, the chance of a random action, from --exploration-steps on
-    exploration_steps: Count = PRESET  # steps over which ε falls from 1
+    exploration_steps: Exploring = PRESET  # steps over which ε falls from 1; after --init-from, 1
     optimizer: Literal["adam", "radam"] = PRESET  # RAdam starts more gently, and takes longer
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
@@ -57,12 +57,13 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
+        self.reward_scaler = RewardScaler()  # the network works in multiples of a typical reward
         self.torso, size = make_torso(self.scaler, args)
         self.head = nn.Linear(size, spec.num_actions)
 
     def q_values(self, obs: Tensor) -> Tensor:
         """Expected returns, [batch, actions]."""
-        return self.head(self.torso(self.scaler(obs)))
+        return self.head(self.torso(self.scaler(obs))) * self.reward_scaler.scale
 
     def act(self, obs: Tensor) -> Tensor:
         """The best actions. An env may number them from other than 0."""
@@ -91,7 +92,7 @@ def compute_targets(
 
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     values = agent.q_values(batch.obs).gather(1, batch.actions[:, None])[:, 0]
-    loss = (batch.returns - values).square().mean()
+    loss = agent.reward_scaler(batch.returns - values).square().mean()
     return loss, {"losses/q_values": values.detach().mean()}
 
 
@@ -126,7 +127,7 @@ def collect(run: Run[Args], agent: Agent, obs: Tensor) -> tuple[Batch, Tensor]:
         q_values = agent.q_values(step.obs)
         timed_out = (step.done & ~step.terminal).any()  # then `step.obs` is a new episode's
         next_values = (agent.q_values(step.next_obs) if timed_out else q_values).amax(1)
-        played.append((obs, actions, next_values))
+        played.append((obs, actions, agent.reward_scaler(next_values)))  # since the scale will move
         outcomes.append((step.reward, step.terminal, step.done))
         obs = step.obs
         if run.stopping():  # as after Ctrl-C
@@ -136,7 +137,9 @@ def collect(run: Run[Args], agent: Agent, obs: Tensor) -> tuple[Batch, Tensor]:
     all_obs, actions, next_values = map(torch.cat, zip(*played, strict=True))
     arrays = map(np.stack, zip(*outcomes, strict=True))  # [steps, envs]
     rewards, terminal, done = (torch.as_tensor(x, device=run.device) for x in arrays)
-    returns = compute_targets(rewards, next_values.view_as(rewards), terminal, done, args)
+    agent.reward_scaler.update(rewards)
+    next_values = next_values.view_as(rewards) * agent.reward_scaler.scale
+    returns = compute_targets(rewards, next_values, terminal, done, args)
     return Batch(all_obs, actions, returns.flatten()), obs
 
 
@@ -146,6 +149,7 @@ def train(args: Args) -> dict[str, Any]:
         agent = Agent(envs.spec, args).to(run.device)
         optimizer = make_optimizer(agent, args)
         obs = run.start(agent=agent, optimizer=optimizer)  # names what to save, and resets the envs
+        agent.scaler.begin(obs)
         learn = run.compile_update(update)  # which is `update` itself, without --compile
 
         while run.running():  # which also evaluates and saves, when they are due
@@ -202,7 +206,7 @@ def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
 
 def check_flags(args: Args) -> None:
     if args.num_envs * args.num_steps < args.num_minibatches:
-        raise UserError("a minibatch needs a step: lower --num-minibatches")
+        raise UserError("a minibatch needs a transition: lower --num-minibatches")
 
 
 PRESETS = preset_table(

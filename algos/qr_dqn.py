@@ -18,18 +18,18 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout has common/
 
 from common.checkpoints import load_agent
 from common.device import MixedPrecision
 from common.distributed import average_gradients
-from common.flags import PRESET, BatchSize, Count, Few, Interval
+from common.flags import PRESET, BatchSize, Count, Few, Inherited, Interval
 from common.flags import NonNegative, Positive, Resumable, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -43,7 +43,7 @@ Loss = tuple[Tensor, Tensor, dict[str, Tensor]]  # the loss, each transition's p
 class Args(RunArgs):
     algo, actions, overlaps = "qr_dqn", "discrete", True
     num_quantiles: Few = PRESET  # N, quantiles for each action
-    kappa: NonNegative = PRESET  # κ of the Huber loss; 0 is the pure quantile loss
+    kappa: NonNegative | None = PRESET  # the Huber loss's κ; None is 1% of the largest return
     gamma: Share = PRESET  # γ, the discount
     target_network_frequency: Count = PRESET  # steps between moves of the target network
     tau: Share = 1.0  # how far each move goes; 1 is a copy
@@ -54,7 +54,7 @@ class Args(RunArgs):
     per_alpha: Share = PRESET  # α: 0 samples uniformly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
     n_step: Few = 1  # rewards to sum before bootstrapping
-    start_e: Share = 1.0  # ε, the chance of a random action, at step 0
+    start_e: Annotated[Share, Inherited(0.0)] = 1.0  # ε, the chance of a random action, at step 0
     end_e: Share = PRESET  # ε from --exploration-steps on
     exploration_steps: Count = PRESET  # steps over which ε falls
     eval_epsilon: Resumable[Share] = PRESET  # ε in evaluation
@@ -74,7 +74,8 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
-        self.scaler = Scaler(spec, halve=tiny, standardise=not nature, warm_up=True)
+        self.scaler = Scaler(spec, halve=tiny, standardise=not nature)
+        self.reward_scaler = RewardScaler(args.gamma)  # outputs are multiples of a typical reward
         self.torso, size = make_torso(self.scaler, args)
         self.head = Head(size, spec.num_actions, args.num_quantiles, args)
         self.fractions = nn.Buffer(even_fractions(args.num_quantiles))
@@ -84,7 +85,7 @@ class Agent(nn.Module):
 
     def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Returns and their probabilities, each [batch, actions, atoms]."""
-        quantiles = self.head(self.features(obs))
+        quantiles = self.head(self.features(obs)) * self.reward_scaler.scale
         return quantiles, torch.full_like(quantiles, 1 / quantiles.shape[2])
 
     def q_values(self, obs: Tensor) -> Tensor:
@@ -108,21 +109,23 @@ def compute_targets(agent: Agent, target: Agent, batch: Batch, args: Args) -> Te
     return batch.rewards[:, None] + batch.discounts[:, None] * pick(returns, best)
 
 
-def quantile_loss(quantiles: Tensor, fractions: Tensor, targets: Tensor, kappa: float) -> Tensor:
+def quantile_loss(quantiles: Tensor, fractions: Tensor, targets: Tensor, kappa: Any) -> Tensor:
     """Quantile Huber loss of each sample, [batch] (Dabney et al. 2018).
 
     Guessing too low costs τ and too high 1 - τ, so the minimum is the τ-quantile.
     """
-    guesses, targets = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])
-    huber = F.smooth_l1_loss(guesses, targets, reduction="none", beta=kappa)  # Huber / κ
-    costs = torch.where(guesses > targets, 1 - fractions[:, :, None], fractions[:, :, None])
-    return (costs * huber).sum(1).mean(1)  # from [batch, quantiles, targets]
+    unit = kappa + 1e-20  # errors are measured in κ, which may be 0
+    guesses, goals = torch.broadcast_tensors(quantiles[:, :, None] / unit, targets[:, None] / unit)
+    huber = F.huber_loss(guesses, goals, reduction="none")  # Huber / κ²
+    costs = torch.where(guesses > goals, 1 - fractions[:, :, None], fractions[:, :, None])
+    return unit * (costs * huber).sum(1).mean(1)  # from [batch, quantiles, targets]
 
 
 def compute_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> Loss:
     targets = compute_targets(agent, target, batch, args)
-    quantiles = pick(agent.head(agent.features(batch.obs)), batch.actions)  # [batch, quantiles]
-    losses = quantile_loss(quantiles, agent.fractions, targets, args.kappa)  # [batch]
+    quantiles = pick(agent.distribution(batch.obs)[0], batch.actions)  # [batch, quantiles]
+    kappa = agent.reward_scaler.largest / 100 if args.kappa is None else args.kappa
+    losses = agent.reward_scaler(quantile_loss(quantiles, agent.fractions, targets, kappa))
     metrics = {"losses/q_values": quantiles.detach().mean()}
     return (batch.weights * losses).mean(), losses.detach(), metrics
 
@@ -151,7 +154,7 @@ def move_target(target: nn.Module, agent: nn.Module, tau: float) -> None:
 
 
 def epsilon_at(steps_done: int, args: Args) -> float:
-    if steps_done < args.learning_starts:
+    if steps_done < args.learning_starts and not args.init_from:
         return 1.0
     fallen = min(1.0, steps_done / args.exploration_steps)
     return 0.0 if args.noisy else args.start_e + (args.end_e - args.start_e) * fallen
@@ -174,7 +177,7 @@ def train(args: Args) -> dict[str, Any]:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
-        target.scaler = agent.scaler
+        target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         optimizers = make_optimizers(agent, args)
         replay = Replay.from_flags(envs, args, shrink=agent.scaler.shrink)  # to save memory
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
@@ -192,9 +195,9 @@ def train(args: Args) -> dict[str, Any]:
             actions = explore(agent, obs, epsilon, args)
             envs.send(actions + envs.spec.first_action)  # half of `envs.step`: they run as we learn
 
-            if run.step < args.learning_starts or not replay.ready:
-                agent.scaler.update(obs)  # its statistics come from the warm-up
-            else:
+            if run.step < args.learning_starts or not envs.spec.pixels:  # a mean image hardly moves
+                agent.scaler.update(obs)
+            if run.step >= args.learning_starts and replay.ready:
                 anneal(run.progress, args, *optimizers.values())
                 for _ in range(run.due(args.train_frequency)):  # with many envs, maybe several
                     run.log(learn(args.per_beta + (1 - args.per_beta) * run.progress))
@@ -203,6 +206,7 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step)
+            agent.reward_scaler.update(step.reward, step.terminal)
             run.record(step)
             obs = step.obs
         return run.finish()
@@ -324,11 +328,13 @@ def resample_noise(*networks: nn.Module) -> None:
 
 
 def make_optimizers(agent: Agent, args: Args) -> Optimizers:
-    weights, lr, eps = agent.parameters(), args.learning_rate, args.optimizer_eps
+    sigmas = [x for name, x in agent.named_parameters() if "sigma" in name]
+    weights = [x for name, x in agent.named_parameters() if "sigma" not in name]
+    groups: Any = [{"params": weights}, {"params": sigmas, "weight_decay": 0.0}]  # σ never decays
+    lr, eps, decay = args.learning_rate, args.optimizer_eps, args.weight_decay
     if args.optimizer == "rmsprop":
-        return {"optimizer": optim.RMSprop(weights, lr, alpha=0.95, eps=eps, centered=True)}
-    decay = args.weight_decay
-    return {"optimizer": optim.AdamW(weights, lr, eps=eps, weight_decay=decay, fused=True)}
+        return {"optimizer": optim.RMSprop(groups, lr, alpha=0.95, eps=eps, centered=True)}
+    return {"optimizer": optim.AdamW(groups, lr, eps=eps, weight_decay=decay, fused=True)}
 
 
 def anneal(progress: float, args: Args, *optimizers: optim.Optimizer) -> None:
@@ -356,7 +362,7 @@ PRESETS = preset_table(
     precision=                ("auto",       "auto",       "float32",    "auto"),
     eval_every=               (25_000,       300_000,      250_000,      500_000),
     num_quantiles=            (16,           16,           200,          200),
-    kappa=                    (1.0,          1.0,          1.0,          1.0),
+    kappa=                    (None,         1.0,          1.0,          1.0),
     gamma=                    (0.99,         0.97,         0.99,         0.99),
     target_network_frequency= (192,          1200,         10_000,       32_000),
     per_alpha=                (0.5,          0.5,          0.6,          0.5),

@@ -29,7 +29,7 @@ from common.flags import PRESET, BatchSize, Count, Few, Interval
 from common.flags import NonNegative, Positive, Resumable, RunArgs, Sets, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -41,7 +41,7 @@ Optimizers = dict[str, optim.Optimizer]
 @dataclass(kw_only=True)
 class Args(RunArgs):
     algo, actions = "sac", "bounded"
-    alpha: Annotated[Positive, Sets("log_alpha")] = PRESET  # α, the entropy's weight, at the start
+    alpha: Annotated[Positive | None, Sets("log_alpha")] = PRESET  # α at first; None: see Agent
     target_entropy: float = -1.0  # for each number in an action, as if it ran from -1 to 1
     policy_frequency: Few = PRESET  # critic updates for each move of the actor and the targets
     gamma: Share = PRESET  # γ, the discount
@@ -68,19 +68,21 @@ class Args(RunArgs):
 class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
-        self.spec, size = spec, spec.num_actions
-        self.scaler = Scaler(spec, standardise=args.network != "nature", warm_up=True)
+        self.spec, size, self.fixed_units = spec, spec.num_actions, args.alpha is not None
+        self.scaler = Scaler(spec, standardise=args.network != "nature")
+        self.reward_scaler = RewardScaler()  # the critic works in multiples of a typical reward
         self.actor = Network(self.scaler, 0, 2 * size, args)
         self.critic = nn.ModuleList(Network(self.scaler, size, 1, args) for _ in range(2))
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
-        self.low = nn.Buffer(torch.tensor(spec.action_low))
-        self.high = nn.Buffer(torch.tensor(spec.action_high))
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha or 0.2)))
+        self.low, self.high = map(nn.Buffer, map(torch.tensor, (spec.action_low, spec.action_high)))
 
-    def sample(self, obs: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def alpha(self) -> Tensor:  # in typical rewards, 0.2 at first. --alpha is in the env's units
+        return self.log_alpha.exp() / (self.reward_scaler.scale if self.fixed_units else 1)
+
+    def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions from π(·|s), reparameterised so that gradients pass, and their log π, [batch]."""
         means, outputs = self.actor(self.scaler(obs)).chunk(2, dim=1)
         log_stds = -5 + 7 * (outputs.tanh() + 1) / 2  # kept smoothly between -5 and 2
-        noise = torch.randn_like(means) if noise is None else noise
         return squashed_gaussian(means, log_stds, noise)
 
     def values(self, obs: Tensor, actions: Tensor) -> Tensor:
@@ -108,9 +110,9 @@ def squashed_gaussian(means: Tensor, log_stds: Tensor, noise: Tensor) -> tuple[T
 @torch.no_grad()
 def compute_targets(agent: Agent, target: Agent, batch: Batch, args: Args) -> Tensor:
     """r + γ (min Q'(s', a') - α log π(a'|s')), with a' sampled from π, [batch]."""
-    actions, log_probs = agent.sample(batch.next_obs)
-    next_values = target.values(batch.next_obs, actions).amin(1) - agent.log_alpha.exp() * log_probs
-    return batch.rewards + batch.discounts * next_values
+    actions, log_probs = agent.sample(batch.next_obs, torch.randn_like(batch.actions))
+    next_values = target.values(batch.next_obs, actions).amin(1) - agent.alpha() * log_probs
+    return agent.reward_scaler(batch.rewards) + batch.discounts * next_values
 
 
 def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
@@ -122,8 +124,8 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[
 
 def actor_loss(agent: Agent, batch: Batch) -> tuple[Tensor, Tensor]:
     """α log π(a|s) - min Q(s, a), with a sampled from π. Also the entropy of those samples."""
-    actions, log_probs = agent.sample(batch.obs)
-    losses = agent.log_alpha.exp() * log_probs - agent.values(batch.obs, actions).amin(1)
+    actions, log_probs = agent.sample(batch.obs, torch.randn_like(batch.actions))
+    losses = agent.alpha() * log_probs - agent.values(batch.obs, actions).amin(1)
     return (batch.weights * losses).mean(), -log_probs.detach().mean()
 
 
@@ -138,15 +140,14 @@ def update(
     """A step for the critics and, if `full`, all the rest. Returns new priorities, and metrics."""
     loss, priorities = critic_loss(agent, target, batch, args)
     descend(loss, agent.critic, optimizers["optimizer"], args)
-    metrics = {"losses/loss": loss.detach()}
+    metrics = {"loss": loss}
     if full:
         policy_loss, entropy = actor_loss(agent, batch)
         descend(policy_loss, agent.actor, optimizers["actor_optimizer"], args)
         descend(alpha_loss(agent, entropy, args), agent, optimizers["alpha_optimizer"], args)
         move_target(target.critic, agent.critic, args.tau)
-        metrics["losses/actor_loss"] = policy_loss.detach()
-        metrics |= {"losses/entropy": entropy, "losses/alpha": agent.log_alpha.detach().exp()}
-    return priorities, metrics
+        metrics |= {"actor_loss": policy_loss, "entropy": entropy, "alpha": agent.alpha()}
+    return priorities, {f"losses/{name}": value.detach() for name, value in metrics.items()}
 
 
 def descend(loss: Tensor, network: nn.Module, optimizer: optim.Optimizer, args: Args) -> None:
@@ -185,7 +186,7 @@ def train(args: Args) -> dict[str, Any]:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
-        target.scaler = agent.scaler
+        target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         del target.actor, target.log_alpha
         optimizers = make_optimizers(agent, args)
         replay = Replay.from_flags(envs, args)
@@ -205,9 +206,8 @@ def train(args: Args) -> dict[str, Any]:
             actions = explore(agent, obs, noise, run.step, args)
             envs.send(agent.to_env(actions))  # half of `envs.step`: they run as we learn
 
-            if run.step < args.learning_starts or not replay.ready:
-                agent.scaler.update(obs)  # its statistics come from the warm-up
-            else:
+            agent.scaler.update(obs)
+            if run.step >= args.learning_starts and replay.ready:
                 anneal(run.progress, args, *optimizers.values())
                 beta = args.per_beta + (1 - args.per_beta) * run.progress
                 for _ in range(run.due(args.train_frequency)):  # with many envs, maybe several
@@ -215,6 +215,7 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step)
+            agent.reward_scaler.update(step.reward)
             run.record(step)
             obs = step.obs
             noise[step.done.nonzero()[0]] = 0  # a new episode inherits no drift
@@ -225,13 +226,12 @@ def train(args: Args) -> dict[str, Any]:
 
 
 class Network(nn.Module):
-    """The actor or a critic: two hidden layers. A critic's actions join at the first."""
+    """The actor or a critic: two hidden layers. A critic's actions are `extra` inputs."""
 
-    def __init__(self, scaler: Scaler, actions_in: int, outputs: int, args: Args) -> None:
+    def __init__(self, scaler: Scaler, extra: int, outputs: int, args: Args) -> None:
         super().__init__()
         (self.torso, size), width = make_torso(scaler, args), args.hidden_size
-        layers = normed_layer(size + actions_in, width) + normed_layer(width, width)
-        self.hidden = nn.Sequential(*layers)
+        self.hidden = nn.Sequential(*normed_layer(size + extra, width), *normed_layer(width, width))
         self.output = nn.Linear(width, outputs)
         for weight in self.output.parameters():
             nn.init.uniform_(weight, -3e-3, 3e-3)  # so that tanh starts far from its flat ends
@@ -294,7 +294,7 @@ PRESETS = preset_table(
     hidden_size=              (128,          256,          256),
     precision=                ("auto",       "auto",       "float32"),
     eval_every=               (100_000,      100_000,      50_000),
-    alpha=                    (0.2,          0.1,          1.0),
+    alpha=                    (None,         None,         1.0),
     policy_frequency=         (2,            2,            1),
     gamma=                    (0.995,        0.99,         0.99),
     tau=                      (0.03,         0.02,         5e-3),

@@ -31,7 +31,7 @@ from common.flags import PRESET, BatchSize, Count, Few, Interval
 from common.flags import NonNegative, Positive, Resumable, RunArgs, Share, Whole, preset_table
 from common.replay import Batch, Replay
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -73,7 +73,8 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, size = spec, spec.num_actions
-        self.scaler = Scaler(spec, standardise=args.network != "nature", warm_up=True)
+        self.scaler = Scaler(spec, standardise=args.network != "nature")
+        self.reward_scaler = RewardScaler()  # the critic works in multiples of a typical reward
         self.actor = Network(self.scaler, 0, size, args)
         self.critic = nn.ModuleList(Network(self.scaler, size, 1, args) for _ in range(2))
         self.low = nn.Buffer(torch.tensor(spec.action_low))
@@ -107,7 +108,7 @@ def compute_targets(agent: Agent, target: Agent, batch: Batch, args: Args) -> Te
     actions = target.policy(batch.next_obs)
     noise = (args.policy_noise * torch.randn_like(actions)).clamp(-args.noise_clip, args.noise_clip)
     next_values = target.values(batch.next_obs, (actions + noise).clamp(-1, 1)).amin(1)
-    return batch.rewards + batch.discounts * next_values
+    return agent.reward_scaler(batch.rewards) + batch.discounts * next_values
 
 
 def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
@@ -180,7 +181,7 @@ def train(args: Args) -> dict[str, Any]:
         args, envs = run.args, run.envs
         agent = Agent(envs.spec, args).to(run.device)
         target = copy.deepcopy(agent).requires_grad_(False)
-        target.scaler = agent.scaler
+        target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         optimizers = make_optimizers(agent, args)
         replay = Replay.from_flags(envs, args)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
@@ -200,9 +201,8 @@ def train(args: Args) -> dict[str, Any]:
             actions = explore(agent, obs, noise, run.step, args)
             envs.send(agent.to_env(actions))  # half of `envs.step`: they run as we learn
 
-            if run.step < args.learning_starts or not replay.ready:
-                agent.scaler.update(obs)  # its statistics come from the warm-up
-            else:
+            agent.scaler.update(obs)
+            if run.step >= args.learning_starts and replay.ready:
                 anneal(run.progress, args, *optimizers.values())
                 beta = args.per_beta + (1 - args.per_beta) * run.progress
                 for _ in range(run.due(args.train_frequency)):  # with many envs, maybe several
@@ -210,6 +210,7 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step)
+            agent.reward_scaler.update(step.reward)
             run.record(step)
             obs = step.obs
             noise[step.done.nonzero()[0]] = 0  # a new episode inherits no drift
@@ -225,13 +226,12 @@ def saturation(outputs: Tensor) -> Tensor:
 
 
 class Network(nn.Module):
-    """The actor or a critic: two hidden layers. A critic's actions join at the first."""
+    """The actor or a critic: two hidden layers. A critic's actions are `extra` inputs."""
 
-    def __init__(self, scaler: Scaler, actions_in: int, outputs: int, args: Args) -> None:
+    def __init__(self, scaler: Scaler, extra: int, outputs: int, args: Args) -> None:
         super().__init__()
         (self.torso, size), width = make_torso(scaler, args), args.hidden_size
-        layers = normed_layer(size + actions_in, width) + normed_layer(width, width)
-        self.hidden = nn.Sequential(*layers)
+        self.hidden = nn.Sequential(*normed_layer(size + extra, width), *normed_layer(width, width))
         self.output = nn.Linear(width, outputs)
         for weight in self.output.parameters():
             nn.init.uniform_(weight, -3e-3, 3e-3)  # so that tanh starts far from its flat ends

@@ -26,7 +26,7 @@ from common.device import MixedPrecision
 from common.distributed import average_gradients
 from common.flags import PRESET, NonNegative, RunArgs, Share, preset_table
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -49,6 +49,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
+        self.reward_scaler = RewardScaler()  # the network works in multiples of a typical reward
         torso, size = make_torso(self.scaler, args)
         self.actor = nn.Sequential(torso, nn.Linear(size, spec.num_actions))
         self.critic = nn.Sequential(make_torso(self.scaler, args)[0], nn.Linear(size, 1))
@@ -59,7 +60,7 @@ class Agent(nn.Module):
 
     def values(self, obs: Tensor) -> Tensor:
         """V(s), [batch]."""
-        return self.critic(self.scaler(obs))[:, 0]
+        return self.critic(self.scaler(obs))[:, 0] * self.reward_scaler.scale
 
     def act(self, obs: Tensor) -> Tensor:
         """The likeliest actions. An env may number them from other than 0."""
@@ -85,7 +86,7 @@ def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[s
 
     ∇π = π ∇ log π, so over actions sampled from π, δ ∇ log π averages to the gradient of E[δ].
     """
-    errors = compute_targets(agent, batch, args) - agent.values(batch.obs)  # δ, [envs]
+    errors = agent.reward_scaler(compute_targets(agent, batch, args) - agent.values(batch.obs))  # δ
     actor_loss = -(errors.detach() * agent.policy(batch.obs).log_prob(batch.actions)).mean()
     return errors.square().mean() + actor_loss, {"losses/policy_loss": actor_loss.detach()}
 
@@ -113,6 +114,7 @@ def train(args: Args) -> dict[str, Any]:
             agent.scaler.update(obs)
             actions = agent.policy(obs).sample()
             step = envs.step(actions + envs.spec.first_action)
+            agent.reward_scaler.update(step.reward)
             rewards = torch.as_tensor(step.reward, device=run.device)
             terminal = torch.as_tensor(step.terminal, device=run.device)
             batch = Batch(obs, actions, rewards, terminal, step.next_obs)

@@ -21,9 +21,9 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # where a checkout ha
 from common.checkpoints import load_agent
 from common.device import MixedPrecision
 from common.distributed import average_gradients
-from common.flags import PRESET, Count, NonNegative, RunArgs, Share, preset_table
+from common.flags import PRESET, Exploring, NonNegative, RunArgs, Share, preset_table
 from common.run import Run, main
-from common.spaces import Scaler, Spec
+from common.spaces import RewardScaler, Scaler, Spec
 
 import torch
 from torch import Tensor, nn, optim
@@ -35,7 +35,7 @@ class Args(RunArgs):
     # PRESET takes a flag's value from the table at the end. A Share is a float from 0 to 1.
     gamma: Share = 0.99  # γ, the discount
     end_e: Share = PRESET  # ε, the chance of a random action, from --exploration-steps on
-    exploration_steps: Count = PRESET  # steps over which ε falls from 1
+    exploration_steps: Exploring = PRESET  # steps over which ε falls from 1; after --init-from, 1
     learning_rate: NonNegative = PRESET  # at the start
     lr_schedule: Literal["constant", "linear", "cosine"] = PRESET  # the last two fall to zero
 
@@ -44,12 +44,13 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
+        self.reward_scaler = RewardScaler()  # the network works in multiples of a typical reward
         self.torso, size = make_torso(self.scaler, args)
         self.head = nn.Linear(size, spec.num_actions)
 
     def q_values(self, obs: Tensor) -> Tensor:
         """Expected returns, [batch, actions]."""
-        return self.head(self.torso(self.scaler(obs)))
+        return self.head(self.torso(self.scaler(obs))) * self.reward_scaler.scale
 
     def act(self, obs: Tensor) -> Tensor:
         """The best actions. An env may number them from other than 0."""
@@ -73,7 +74,7 @@ def compute_targets(agent: Agent, batch: Batch, args: Args) -> Tensor:
 
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     values = agent.q_values(batch.obs).gather(1, batch.actions[:, None])[:, 0]
-    loss = (compute_targets(agent, batch, args) - values).square().mean()
+    loss = agent.reward_scaler(compute_targets(agent, batch, args) - values).square().mean()
     return loss, {"losses/q_values": values.detach().mean()}
 
 
@@ -107,6 +108,7 @@ def train(args: Args) -> dict[str, Any]:
             agent.scaler.update(obs)
             actions = explore(agent.q_values(obs), run.step, args)
             step = envs.step(actions + envs.spec.first_action)
+            agent.reward_scaler.update(step.reward)
             rewards = torch.as_tensor(step.reward, device=run.device)
             terminal = torch.as_tensor(step.terminal, device=run.device)
             batch = Batch(obs, actions, rewards, terminal, step.next_obs)

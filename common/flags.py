@@ -11,11 +11,12 @@ from .spaces import Spec
 from .traits import CODE, TRACKING, UNSAVED, Group, Range, check_values, flag_name, flags_with
 
 _T = TypeVar("_T")
-Sets = traits.Sets
+Sets, Inherited = traits.Sets, traits.Inherited
 Resumable = Annotated[_T, traits.RESUMABLE]
 OneCommand = Annotated[_T, traits.RESUMABLE, UNSAVED]
 Count = Annotated[int, Range(1, 10**12)]
 Whole = Annotated[int, Range(0, 10**12)]
+Exploring = Annotated[Count, Inherited(1)]  # steps, which an agent from another run skips
 Few = Annotated[int, Range(1, 10_000)]
 BatchSize = Annotated[int, Range(1, 2**20), traits.OBSERVATIONS]
 RolloutSteps = Annotated[BatchSize, traits.PER_ENV]
@@ -190,7 +191,9 @@ def apply_preset(args: ArgsT, presets: Presets, spec: Spec, saved: Flags | None 
     defaults, typed, saved = flag_values(type(args)()), typed_flags(args), saved or {}
     images = spec.pixels or bool(spec.images)
     kind = "pixels" if images else "control" if spec.discrete else "continuous"
-    name = resolve(defaults, {}, saved, typed)["preset"] or kind
+    name = (asked := resolve(defaults, {}, saved, typed))["preset"] or kind
+    if asked["init_from"]:
+        defaults |= {x: trait.default for x, trait in traits.each_of(type(args), Inherited)}
     if (preset := presets.get(f"{name}/{kind}", presets.get(name))) is None:
         names = ", ".join(dict.fromkeys(key.split("/")[0] for key in presets))
         raise UserError(f"{args.algo} has no --preset {name}: choose from {names}")

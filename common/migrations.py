@@ -1,9 +1,10 @@
 """All that knows of older formats. tests/release/ has runs of each.
 
 Format 1 kept statistics inside each network, under one of two sets of names. Format 2 has them in
-the agent's scalers, and has moved a run's origin out of its flags.
+the agent's scalers. Those that format 1 had stopped or never kept are frozen.
 """
 
+import math
 import re
 from typing import Any
 
@@ -27,8 +28,8 @@ _STATISTIC = r"(.*moments|.*torso)\.(mean|variance|epsilon|batches|zoom|offset|w
 def migrate(saved: dict[str, Any], parts: dict[str, Any] | None = None) -> dict[str, Any]:
     """A file's content in today's format. Given `parts`, its saved states as those take them."""
     if parts is not None:
-        states = saved["parts"].items()
-        return saved | {"parts": {name: _state(state, parts[name]) for name, state in states}}
+        states = {x: _state(state, parts[x], parts["agent"]) for x, state in saved["parts"].items()}
+        return saved | {"parts": states}
     if saved["format"] == 1:
         flags = _LATER_FLAGS | saved["args"]
         origin = str(flags.pop("origin", ""))[:32]
@@ -39,24 +40,27 @@ def migrate(saved: dict[str, Any], parts: dict[str, Any] | None = None) -> dict[
     return saved
 
 
-def _state(state: dict[str, Any], part: Any) -> dict[str, Any]:
-    if isinstance(part, torch.optim.Optimizer):  # a schedule starts from each group's own rate
+def _state(state: dict[str, Any], part: Any, agent: nn.Module) -> dict[str, Any]:
+    if isinstance(part, torch.optim.Optimizer):
+        if len(state["param_groups"]) == 1 < len(groups := part.param_groups):  # since split
+            held = {id(weight) for group in groups for weight in group["params"]}
+            order = [id(weight) for weight in agent.parameters() if id(weight) in held]
+            places = [{"params": [order.index(id(x)) for x in group["params"]]} for group in groups]
+            state = state | {"param_groups": [state["param_groups"][0] | x for x in places]}
         for group, fresh in zip(state["param_groups"], part.param_groups, strict=True):
-            group.setdefault("initial_lr", fresh["lr"])
+            group.setdefault("initial_lr", fresh["lr"])  # where its schedule starts
     if not isinstance(part, nn.Module) or state.keys() == (own := part.state_dict()).keys():
         return state
     scalers = {key: x for key, x in part.named_modules() if isinstance(x, Scaler | RewardScaler)}
-    if not scalers:  # its own statistics may have gained these since, which start with no effect
-        return {key: x for key, x in own.items() if key.endswith((".zoom", ".epsilon"))} | state
 
     statistics: dict[bool, dict[str, Tensor]] = {False: {}, True: {}}  # of returns, or not
     weights = {}
     for key, tensor in state.items():
         if found := re.fullmatch(_STATISTIC, key):
             statistics["return" in found[1]][found[2]] = tensor
-        else:
+        elif key != "atoms":  # which now follow from the flags
             weights[key] = tensor
-    if not statistics[False]:
+    if not (scalers and statistics[False]):
         return state
     # The networks have new names, but the same weights in the same order.
     names = [key for key in own if key.rpartition(".")[0] not in scalers]
@@ -69,16 +73,23 @@ def _state(state: dict[str, Any], part: Any) -> dict[str, Any]:
 
 def _buffers(old: dict[str, Tensor], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
     """A scaler's buffers, with which it computes what the old statistics did."""
-    mean = old["mean"] if "mean" in old else -64 * old["offset"]
-    new: dict[str, Any] = {
-        "mean": mean,
-        "batches": old.get("batches", old.get("watched")),
-        "level": torch.tensor(4),
-    }
-    if "variance" in old and "watched" in old:
-        new |= {"variance": old["variance"], "gain": (old["variance"] + 0.01).rsqrt()}
-        new["clipped_gain"] = old.get("zoom", 0 * mean)
-    elif "variance" in old and "clipped_gain" in fresh:
-        gain = (old["variance"] + old.get("epsilon", 1e-8)).rsqrt()
-        new |= {"variance": old["variance"], "clipped_gain": gain * (fresh["clipped_gain"] > 0)}
+    if old.get("watched") == 0:  # it was saved before its first step
+        return fresh
+    new = {"batches": old.get("batches", torch.tensor(math.inf)), "level": torch.tensor(4)}
+    if old:
+        new["mean"] = mean = old["mean"] if "mean" in old else -64 * old["offset"]
+    if "variance" in old:
+        new["variance"] = variance = old["variance"] + old.get("epsilon", 1e-8)
+        if "watched" in old:
+            new |= {
+                "gain": (old["variance"] + 0.01).rsqrt(),
+                "clipped_gain": old.get("zoom", 0 * mean),
+            }
+        elif "scale" in fresh:
+            new |= {
+                "scale": (std := variance.sqrt()),
+                "means": torch.tensor([mean, variance + mean**2, std, 1]),
+            }
+        elif "clipped_gain" in fresh:
+            new["clipped_gain"] = variance.rsqrt() * (fresh["clipped_gain"] > 0)
     return {key: new.get(key, x).reshape(x.shape).to(x) for key, x in fresh.items()}

@@ -27,6 +27,10 @@ class Sets(NamedTuple):
     tensor: str  # whose first value the flag is, so that --init-from leaves it alone when typed
 
 
+class Inherited(NamedTuple):
+    default: Any  # in a run that starts from another's agent, with --init-from
+
+
 RESUMABLE = "may change on --resume"
 UNSAVED = "belongs to one command, and is never taken from a run or a file"
 CODE = "can name code to run, so is not taken on a received file's word"
@@ -54,6 +58,11 @@ def traits_of(cls: type, name: str) -> list[Any]:
 
 def flags_with(cls: type, trait: str) -> list[str]:
     return [name for name in kinds_of(cls) if trait in traits_of(cls, name)]
+
+
+def each_of(cls: type, kind: type) -> list[tuple[str, Any]]:
+    """Each trait of that class, after its flag's name."""
+    return [(name, x) for name in kinds_of(cls) for x in traits_of(cls, name) if type(x) is kind]
 
 
 def check_values(cls: type, values: dict[str, Any]) -> dict[str, Any]:

@@ -164,6 +164,56 @@ class Reach(gym.Env):
         return obs, float(reward), end, self.steps == 12, {"is_success": self.is_near(*goals)}
 
 
+class Measured(gym.Env):
+    """A random walk in given units, which keeps every action. Its last feature starts late.
+
+    Nothing is rewarded in its first `quiet` steps, and one reward in two is 0 after them.
+    """
+
+    actions = []
+
+    def __init__(self, reward=1.0, features=(1.0, 1.0, 1.0), box=False, pixels=False, quiet=0):
+        self.reward, self.features, self.quiet, self.steps = reward, features, quiet, 0
+        self.observation_space = (
+            Box(0, 255, (1, 8, 8), np.uint8) if pixels else Box(-1e9, 1e9, (3,))
+        )
+        self.action_space = Box(-1, 1, (2,)) if box else Discrete(3)
+
+    def look(self):
+        if self.observation_space.dtype == np.uint8:
+            return self.np_random.integers(256, size=(1, 8, 8), dtype=np.uint8)
+        return np.float32((self.place + [0, 5, 0]) * [1, 1, self.steps > 20] * self.features)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.normal(size=3)
+        return self.look(), {}
+
+    def step(self, action):
+        self.actions.append(np.ravel(action).tolist())
+        self.place, self.steps = self.place + self.np_random.normal(size=3), self.steps + 1
+        counts, ends, times_out = self.np_random.random(3) < [0.5, 0.1, 0.1]
+        reward = (1 + self.place[0] * np.sum(action)) * counts * (self.steps > self.quiet)
+        return self.look(), reward * self.reward, bool(ends), bool(times_out), {}
+
+
+class Cue(gym.Env):
+    """One step. The action that the observation shows earns `gain` on top of `base`."""
+
+    observation_space = action_space = Discrete(4)
+
+    def __init__(self, base, gain):
+        self.base, self.gain = base, gain
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(4))
+        return self.cue, {}
+
+    def step(self, action):
+        return self.cue, self.base + self.gain * (action == self.cue), True, False, {}
+
+
 class WithGoals(gym.ObservationWrapper):
     """Any env as a goal env, whose goals never change, and whose info has its reward."""
 
@@ -185,7 +235,7 @@ class WithGoals(gym.ObservationWrapper):
         return info["reward"] if isinstance(info, dict) else [each["reward"] for each in info]
 
 
-for env in (Counter, Chain, Bandit, Aim, Corner, Random, Reach):
+for env in (Counter, Chain, Bandit, Aim, Corner, Random, Reach, Measured, Cue):
     gym.register(f"{env.__name__}-v0", env)
 
 

@@ -167,7 +167,7 @@ def learn(script: Any, run: Run[Any], actors: Any) -> dict[str, Any]:
     args, spec = run.args, run.envs.spec
     agent = script.Agent(spec, args).to(run.device)
     target = copy.deepcopy(agent).requires_grad_(False)
-    target.scaler = agent.scaler
+    target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
     optimizers = script.make_optimizers(agent, args)
     replay = script.Replay.from_flags(
         run.envs, args, num_envs=args.num_envs, shrink=agent.scaler.shrink
@@ -188,9 +188,9 @@ def learn(script: Any, run: Run[Any], actors: Any) -> dict[str, Any]:
             continue
         move, obs, step = taken
         run.log({"charts/epsilon": script.epsilon_at(run.step, args)})  # the first actor's
-        if run.step < args.learning_starts or not replay.ready:
+        if run.step < args.learning_starts or not spec.pixels:
             agent.scaler.update(obs.to(run.device))
-        else:
+        if run.step >= args.learning_starts and replay.ready:
             script.anneal(run.progress, args, *optimizers.values())
             beta = args.per_beta + (1 - args.per_beta) * run.progress
             for _ in range(run.due(args.train_frequency)):
@@ -201,6 +201,7 @@ def learn(script: Any, run: Run[Any], actors: Any) -> dict[str, Any]:
         if move.starts.any():  # a new actor's episodes must not run on from the dead one's
             replay.end_episodes(move.starts)
         replay.add(obs, torch.from_numpy(move.actions), step)
+        agent.reward_scaler.update(step.reward, step.terminal)
         run.record(step)
 
     actors.close()

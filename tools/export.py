@@ -18,11 +18,11 @@ from typing import NamedTuple, NoReturn
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
 
-from common.command_line import parse_options
 from common.errors import UserError, plain_errors
 from tools.deployment.onnx import write_onnx
 from tools.plain import PARTS
 from tools.scripts import ROOT, load_run, script_path
+from tools.scripts.options import parse_options
 from tools.scripts.package import project
 from tools.scripts.source import (
     FINDS_COMMON,
@@ -49,6 +49,8 @@ ONLY_FOR = {
     "bounded": r'if actions == "bounded"',
     "discrete": r'if actions == "discrete"',  # which is needless where there is no "box"
     "eval_epsilon": r"random = |for env in .*eval_epsilon",
+    "init_from": r"init_from = ",
+    "returns": r"self\.largest|self\.returns(, self\.by|\.update)|if self\.by_returns",
     "only_if": r'vars\(filled\)\["given"\]',
     "warn": r"self\.warned",
 }
@@ -174,7 +176,10 @@ def features(script: ast.Module, *, atari: bool) -> set[str]:
     words = set(re.findall(r"\w+", text))
     served = re.search(r"\bactions\b.*=.*'(discrete|masked|bounded|any|multi)'", text)
     actions = served[1] if served else "unknown"
-    found = words & {"eval_epsilon", "only_if", "warn"} | FOR_ACTIONS.get(actions, set())
+    found = words & {"eval_epsilon", "init_from", "only_if", "warn"}
+    found |= FOR_ACTIONS.get(actions, set())
+    if words & {"largest", "by_returns"}:
+        found.add("returns")
     if atari or (actions != "bounded" and (script.body[-1].end_lineno or 0) > LESSON_LINES):
         found.add("atari")
     return found

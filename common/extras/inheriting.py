@@ -8,8 +8,8 @@ from ..errors import UserError
 from ..flags import flag_values
 from ..loading import read_checkpoint
 from ..migrations import migrate
-from ..spaces import Scaler, Spec
-from ..traits import Sets, traits_of
+from ..spaces import RewardScaler, Scaler, Spec
+from ..traits import Sets, each_of
 
 
 def inherit(parts: dict[str, Any], args: Any, spec: Spec, given: list[str]) -> None:
@@ -34,11 +34,11 @@ def inherit(parts: dict[str, Any], args: Any, spec: Spec, given: list[str]) -> N
         fresh = dict(type(agent)(their_spec, type(args)(**flags)).named_buffers())
     own = [name for name in fresh.keys() & theirs.keys() if torch.equal(fresh[name], theirs[name])]
     for name, scaler in agent.named_modules():
-        if isinstance(scaler, Scaler):  # its statistics and their rule go together
+        if isinstance(scaler, Scaler | RewardScaler):  # its statistics and their gains go together
             own = [key for key in own if not key.startswith(f"{name}.")]
-            if scaler.warm_up:  # after so many batches, this run's warm-up won't move it
-                theirs[f"{name}.batches"] = torch.tensor(1e30)
-    own += [x.tensor for flag in given for x in traits_of(type(args), flag) if isinstance(x, Sets)]
+    for flag, trait in each_of(type(args), Sets):  # under None, its tensor has other units
+        if flag in given or (flags[flag] is None) != (getattr(args, flag) is None):
+            own.append(trait.tensor)
     state = theirs | {name: ours[name].clone() for name in own}
     for part in parts.values():
         if type(part) is type(agent):  # a target may have only the critics

@@ -1,7 +1,12 @@
-"""Wrappers that an agent holds, so that their statistics are saved and exported with it."""
+"""Running statistics that make an env's units irrelevant. An agent holds them, and so saves them.
+
+Each counts its equally big `batches`, over all processes. With infinitely many, it is frozen.
+"""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -9,55 +14,31 @@ from ..distributed import mean_over_processes
 from .spec import Spec
 
 
-class _Moments(nn.Module):
-    """The mean and variance of all batches so far, over all processes. Batches are equally big."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.batches, self.mean = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(1, *shape))
-        if len(shape) < 2:  # an image has only its mean
-            self.variance = nn.Buffer(torch.ones(1, *shape))
-
-    def _add(self, batch: Tensor) -> None:
-        mean, share = mean_over_processes(batch.mean(0)), 1 / self.batches.add_(1)
-        if batch.ndim <= 2:
-            variance = mean_over_processes((batch - mean).square().mean(0))
-            self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
-        self.mean.lerp_(mean, share)
-
-    def _inverse_std(self) -> Tensor:
-        """Finite for a constant feature, or one in which only the rounding varies."""
-        varies = self.variance > 1e-10 * self.mean.square()
-        return (self.variance + self.variance.clamp(max=1e-8).where(varies, 1e-8)).rsqrt()
-
-
-class Scaler(_Moments):
+class Scaler(nn.Module):
     """Observations to a network's inputs, of `shape`, by the statistics that `update` has seen.
 
     A vector's features are standardised, and clipped at 10. Images lose only their mean, since
     most pixels never change. Without `standardise`, vectors stay as they are and pixels run from
     0 to 1. With `halve`, images of 80 pixels or more become the mean of each 2×2.
-
-    Statistics from a `warm_up` alone may miss most of a feature's range. Such a feature is not
-    clipped, and is magnified at most tenfold unless it is in very small units.
     """
 
-    def __init__(
-        self, spec: Spec, *, standardise: bool = True, halve: bool = False, warm_up: bool = False
-    ) -> None:
+    def __init__(self, spec: Spec, *, standardise: bool = True, halve: bool = False) -> None:
+        super().__init__()
         size, *sides = spec.obs_shape
         halves = halve and spec.pixels and min(sides) >= 80
         shape = (size, *(side // 2 for side in sides)) if halves else spec.obs_shape
-        super().__init__(shape)
         self.shape = (size - spec.mask_size, *shape[1:])  # a mask is no input
-        self.spec, self.standardise, self.halves, self.warm_up = spec, standardise, halves, warm_up
+        self.spec, self.standardise, self.halves = spec, standardise, halves
         self.pixel_gain = 1 / 64 if standardise else 1 / 255
-        self._packed = sum(map(math.prod, spec.images))  # pixels at a vector's start
+        self.batches, self.mean = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(1, *shape))
         if halves:  # pixels are rounded down to a multiple of this, which is free on Atari
             self.level = nn.Buffer(torch.tensor(4.0 if spec.stack > 1 else 1.0))
         if not spec.pixels:
-            self.gain, self.clipped_gain = (nn.Buffer(torch.zeros(1, size)) for _ in range(2))
-            self._set_gains()
+            self.variance = nn.Buffer(torch.ones(1, size))
+            self.gain = nn.Buffer(torch.full((1, size), float(not standardise)))
+            self.clipped_gain = nn.Buffer(1 - self.gain)
+            self._packed = packed = sum(map(math.prod, spec.images))  # pixels at a vector's start
+            self.gain[:, :packed], self.clipped_gain[:, :packed] = self.pixel_gain, 0
 
     def shrink(self, frames: Tensor) -> Tensor:
         """Images at the size that the network sees. A replay may store them so."""
@@ -70,10 +51,23 @@ class Scaler(_Moments):
         return means if quick else means.ceil().to(frames.dtype)  # up, so a dim pixel still shows
 
     def update(self, obs: Tensor) -> None:
-        if self.standardise:
-            self._add(self.shrink(obs).float())
-            if not self.spec.pixels:
-                self._set_gains()
+        if not self.standardise:
+            return
+        batch, share = self.shrink(obs).float(), self.batches.add_(1).reciprocal()
+        mean = mean_over_processes(batch.mean(0))
+        if not self.spec.pixels:
+            variance = mean_over_processes((batch - mean).square_().mean(0))
+            self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square_(), share)
+            # The second term keeps rounding small. A feature that has always been 0 is ignored.
+            gain = self.variance.addcmul(mean, mean, value=1e-12).rsqrt_().nan_to_num_(posinf=0)
+            self.clipped_gain[:, self._packed :].lerp_(gain[:, self._packed :], share.ceil())
+        self.mean.lerp_(mean, share)
+
+    def begin(self, obs: Tensor) -> None:
+        """Scale a vector by these observations until the first `update`, if that is yet to come."""
+        if not (self.spec.pixels or self.batches):
+            self.update(obs)
+            self.batches.zero_()
 
     def forward(self, obs: Tensor) -> Tensor:
         if self.spec.pixels:
@@ -82,35 +76,35 @@ class Scaler(_Moments):
         inputs = (deviations * self.clipped_gain).clamp(-10, 10).addcmul(deviations, self.gain)
         return inputs[:, : self.shape[0]] if self.spec.mask_size else inputs
 
-    def _set_gains(self) -> None:
-        if not self.standardise:
-            self.gain.fill_(1)
-        elif self.warm_up:
-            self.gain.copy_((self.variance + 0.01).rsqrt())
-            in_small_units = (self.variance > 0) & (self.variance < 1e-4)
-            self.clipped_gain.copy_(self.variance.rsqrt().where(in_small_units, 0) / 3)
-        else:
-            self.clipped_gain.copy_(self._inverse_std())
-        if self._packed:
-            self.gain[:, : self._packed], self.clipped_gain[:, : self._packed] = self.pixel_gain, 0
 
+class RewardScaler(nn.Module):
+    """Divides by `scale`, a typical reward: the mean size of those that are not 0.
 
-class RewardScaler(_Moments):
-    """Divides rewards by the standard deviation of the discounted return, and clips them at 10."""
+    On Atari that is 1. With `by_returns` it is at least the discounted return's standard deviation.
+    """
 
-    def __init__(self, gamma: float) -> None:
-        super().__init__(())
-        self.gamma, self.clipped_gain = gamma, nn.Buffer(torch.ones(1))
-        self._returns: Tensor | float = 0.0  # of each env's episode so far
+    def __init__(self, gamma: float = 0.0, *, by_returns: bool = False) -> None:
+        super().__init__()
+        self.gamma, self.by_returns, self.scale = gamma, by_returns, nn.Buffer(torch.ones(()))
+        self.largest = nn.Buffer(torch.zeros(()))  # the size of the largest discounted return
+        self.batches, self.means = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(4))
+        self._returns, self._record = np.zeros(1, np.float32), 0.0  # by env; this process's largest
 
-    def update(self, rewards: Tensor, done: Tensor) -> None:
-        """Take in the envs' next steps, [steps, envs]."""
-        sums = []
-        for reward, goes_on in zip(rewards, ~done, strict=True):
-            sums.append(self.gamma * self._returns + reward)
-            self._returns = sums[-1] * goes_on
-        self._add(torch.cat(sums))
-        self.clipped_gain.copy_(self._inverse_std())
+    def update(self, rewards: Tensor | np.ndarray, done: Any = False) -> None:
+        """Take in one step, [envs], or several, [steps, envs]. Returns restart after `done`."""
+        rewards, done = np.atleast_2d(*(torch.as_tensor(x).cpu().numpy() for x in (rewards, done)))
+        returns = rewards.copy()
+        for row, goes_on in zip(returns, np.broadcast_to(~done, returns.shape), strict=True):
+            row += self.gamma * self._returns
+            self._returns = row * goes_on
+        means = np.mean([returns, returns**2, abs(rewards), rewards != 0], axis=(1, 2))
+        new = mean_over_processes(self.means.new_tensor(means))
+        self.means.lerp_(new, self.batches.add_(1).reciprocal())
+        mean, square, size, share_not_zero = self.means
+        std = (square - mean * mean).relu().sqrt() if self.by_returns else 0
+        self.scale.copy_((size / share_not_zero).clamp(min=std).where(size > 0, self.scale))
+        self._record = max(self._record, abs(returns).max())
+        self.largest.copy_(mean_over_processes(self.largest.clamp(min=self._record)))
 
     def forward(self, rewards: Tensor) -> Tensor:
-        return (rewards * self.clipped_gain).clamp(-10, 10)
+        return rewards / self.scale

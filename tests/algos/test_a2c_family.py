@@ -71,10 +71,11 @@ def test_a_rollout_bootstraps_from_the_final_observation(script, terminal, last_
 
 
 @scripts(*POLICY)
-def test_rewards_are_divided_by_the_spread_of_the_discounted_return(script):
-    rollout, *_ = play(script, env_kwargs={"terminal": True}, gamma=0.5, norm_reward=True)
-    # The discounted sums are 1 and 1.5, whose deviation is 0.25.
-    close(rollout.returns[2::4], [4] * 4, "rewards are centred, or sums outlive episodes", 1e-3)
+def test_rewards_are_divided_by_the_standard_deviation_of_the_discounted_return(script):
+    env_kwargs = {"terminal": True, "length": 4}
+    rollout, *_ = play(script, env_kwargs=env_kwargs, gamma=1.0, norm_reward=True)
+    # The discounted sums are 1, 2, 3 and 4. The last step's return is its reward.
+    close(rollout.returns.view(-1, 2)[3], [1.25**-0.5] * 2, "rewards are centred, or not scaled")
 
 
 @scripts(*POLICY)

@@ -184,17 +184,17 @@ def test_the_log_probability_allows_for_the_tanh(script):
 @scripts("sac")
 def test_the_soft_target_pays_for_entropy_under_the_online_policy(script):
     (agent, args), (target, _) = (make_agent(script, BOX_VECTORS, alpha=0.2) for _ in range(2))
-    agent.sample = lambda obs: (tensor([[4.0, 9]]), tensor([-1.0]))
+    agent.sample = lambda obs, noise: (tensor([[4.0, 9]]), tensor([-1.0]))
     target.values = lambda obs, actions: actions
     close(script.compute_targets(agent, target, steps(), args), [4.78], "the entropy's sign")
 
 
 @scripts("sac")
-def test_the_actor_climbs_the_lower_critic_through_its_draw(script):
+def test_the_actor_climbs_the_lower_critic_through_its_sample(script):
     agent, _ = make_agent(script, BOX_VECTORS, alpha=0.2)
     drawn = tensor([[4.0, 9]], requires_grad=True), tensor([-1.0], requires_grad=True)
-    assert all(part.requires_grad for part in agent.sample(torch.zeros(1, 6)))
-    agent.sample, agent.values = lambda obs: drawn, lambda obs, actions: actions
+    assert all(part.requires_grad for part in agent.sample(torch.zeros(1, 6), torch.ones(1, 2)))
+    agent.sample, agent.values = lambda obs, noise: drawn, lambda obs, actions: actions
     loss, entropy = script.actor_loss(agent, steps())
     on_actions, on_log_probs = torch.autograd.grad(loss, drawn)
     close([*on_actions[0], *on_log_probs, entropy], [-1, 0, 0.2, 1], "a sign, or the higher critic")
@@ -224,12 +224,14 @@ def test_acting_scales_the_given_noise_by_the_policys_own_spread(script):
 
 @scripts("sac")
 def test_init_from_takes_the_runs_alpha_unless_one_is_given(script):
-    train_briefly(script, "first", alpha=0.7, alpha_learning_rate=0.05)
+    train_briefly(script, "first", alpha_learning_rate=0.05)
+    train_briefly(script, "given", init_from="first", alpha=5.0, alpha_learning_rate=0.0)
     learned = script.load("first").log_alpha.exp()
-    assert abs(learned - 0.7) > 0.01
-    for folder, flags, expected in [("kept", {}, learned), ("given", {"alpha": 5.0}, 5)]:
-        train_briefly(script, folder, init_from="first", alpha_learning_rate=0.0, **flags)
-        close(script.load(folder).log_alpha.exp(), expected, f"α is not the one {folder}")
+    assert abs(learned - 0.2) > 0.001
+    for source, expected in [("first", learned), ("given", 0.2)]:  # whose α has other units
+        train_briefly(script, f"{source}+", init_from=source, alpha_learning_rate=0.0)
+        close(script.load(f"{source}+").log_alpha.exp(), expected, f"α is not that of {source}")
+    close(script.load("given").log_alpha.exp(), 5, "α is not the one given")
 
 
 @scripts(*mostly_slow("sac", *one_of("td3", "ddpg")))

@@ -524,3 +524,30 @@ def test_the_defaults_learn_a_lotterys_mean_and_chance(script):
     if hasattr(agent, "distribution"):
         returns, probabilities = agent.distribution(STATE)
         close(probabilities[returns > 15].sum(), 0.2, "too few quantiles", 0.05)
+
+
+@scripts(*one_of(*VALUE), "fqf")
+def test_weight_decay_leaves_the_noise_alone(script):
+    agent, args = make_agent(script, noisy=True, weight_decay=0.5, learning_rate=1.0)
+    before = copy.deepcopy(agent)
+    for weight in agent.parameters():
+        weight.grad = torch.zeros_like(weight)
+    script.make_optimizers(agent, args)["optimizer"].step()
+    for (name, weight), old in zip(agent.named_parameters(), before.parameters(), strict=True):
+        kept = 1 if "sigma" in name or "proposal" in name else 0.5
+        close(weight, kept * old, f"σ decays, or {name} doesn't")
+
+
+@scripts("c51")
+@pytest.mark.parametrize(
+    "ends, atoms",
+    [
+        ({}, [-9, 0, 9]),
+        ({"v_min": 1.0}, [1, 5.5, 10]),
+        ({"v_min": -2.0, "v_max": 0.0}, [-2, -1, 0]),
+    ],
+)
+def test_an_end_of_the_grid_that_no_flag_fixes_follows_the_largest_return(script, ends, atoms):
+    agent, _ = make_agent(script, n_atoms=3, gamma=0.5, **ends)
+    agent.reward_scaler.update(torch.tensor([[-4.0], [-4]]), torch.zeros(2, 1, dtype=torch.bool))
+    close(agent.atoms, atoms, "it is not 1.5 times the size of -4 - 4 γ")

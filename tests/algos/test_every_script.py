@@ -99,7 +99,8 @@ def test_each_group_of_weights_is_trained_clipped_and_annealed_from_its_own_rate
     make, first_rates, runs, weights = torch.optim.Optimizer.__init__, {}, [], {}
 
     def make_in_two_groups(optimizer, params, defaults):
-        params, rate = list(params), defaults["lr"]
+        params = [y for x in params for y in (x["params"] if isinstance(x, dict) else [x])]
+        rate = defaults["lr"]
         groups = [{"params": params[::2]}, {"params": params[1::2], "lr": rate / 2}]
         make(optimizer, groups[: len(params)], defaults)
         first_rates[optimizer] = [rate, rate / 2][: len(params)]
@@ -213,7 +214,8 @@ def test_the_statistics_are_saved_frozen_applied_and_shared_with_the_target(scri
     for layer in (layer for layer in agent.modules() if isinstance(layer, nn.Linear)):
         layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
     agent.act(tensor([[1.5]]))
-    variance = 0.26 if "target" in parts else 0.25  # a warm-up's has 0.01 added
-    close(inputs[0], [[variance**-0.5]], "statistics are not saved or applied, or move in acting")
-    for name in ("scaler.mean", "scaler.gain") if "target" in parts else ():
+    close(inputs[0], [[2]], "statistics are not saved or applied, or move in acting")
+    for name in (
+        ("scaler.mean", "scaler.clipped_gain", "reward_scaler.means") if "target" in parts else ()
+    ):
         close(parts["target"][name], parts["agent"][name], "the target sees other inputs")

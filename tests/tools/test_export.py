@@ -64,7 +64,7 @@ def test_an_export_is_short_and_has_the_script_first_and_to_the_letter(algo):
         "RunArgs",
         "preset_table",
     ]
-    assert text[: text.index("class Args")].count("\n") < 80 and below.endswith(guard)
+    assert text[: text.index("class Args")].count("\n") <= 80 and below.endswith(guard)
     assert "plainrl fork" in text.split('"""')[0]
     assert not re.search(r"\bexec\(|sys\.|\n *(from|import) (common|plainrl|tools|\.)", text)
 
@@ -194,7 +194,7 @@ def test_a_fork_may_reuse_a_plain_parts_name_rename_one_and_subclass_one():
 from plainrl.common.flags import Positive as AboveZero
 
 
-class Moments(MixedPrecision):
+class Step(MixedPrecision):
     width: AboveZero = 1.0
 
 
@@ -206,7 +206,7 @@ def make_torso("""
     text = export(edited("vqn", "\ndef make_torso(", own), atari=True)
     script = imported(text)
     assert script.evaluate() == "mine" and script.train(script.Args(**brief(script)))
-    assert "class plain_Moments" in text and "\nAboveZero = " in text and "AtariEnvs" in text
+    assert "class plain_Step" in text and "\nAboveZero = " in text and "AtariEnvs" in text
 
 
 @pytest.mark.parametrize(

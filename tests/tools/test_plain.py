@@ -124,7 +124,7 @@ def test_a_sum_tree_never_samples_an_empty_leaf(size):
     assert set(tree.sample(100)) == {size - 1}
 
 
-@pytest.mark.parametrize("options", [{}, {"warm_up": True}, {"standardise": False}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"standardise": False}], ids=str)
 def test_the_fast_scaler_standardises_vectors_as_the_plain_one_does(options):
     fast_spec, spec = specs(VECTORS)
     fast, plain = fast_spaces.Scaler(fast_spec, **options), wrappers.Scaler(spec, **options)
@@ -150,21 +150,26 @@ def test_the_fast_scaler_reads_frames_as_the_plain_one_does(standardise, halve):
         assert_close((fast(obs), fast(fast.shrink(obs))), (plain(obs), plain(obs)))
 
 
+@pytest.mark.parametrize("by_returns", [False, True])
 @pytest.mark.parametrize("unit", [1e-5, 1.0, 1e4])
-def test_the_fast_reward_scaler_scales_as_the_plain_one_does(unit):
-    fast, plain = fast_spaces.RewardScaler(0.9), wrappers.RewardScaler(0.9)
-    for rewards in torch.randn(5, 7, ENVS) * unit:
+def test_the_fast_reward_scaler_scales_as_the_plain_one_does(unit, by_returns):
+    fast, plain = (x.RewardScaler(0.9, by_returns=by_returns) for x in (fast_spaces, wrappers))
+    for rewards in torch.randn(5, 7, ENVS).relu() * unit * torch.arange(5).view(5, 1, 1):
         done = torch.rand(7, ENVS) < 0.2
         fast.update(rewards, done)
         plain.update(rewards, done)
-        assert_close(fast(rewards * 10), plain(rewards * 10), rtol=1e-4, atol=1e-4)
+        assert_close((fast.scale, fast.largest), (plain.scale, plain.largest), rtol=1e-4, atol=0)
+        assert_close(fast(rewards), plain(rewards), rtol=1e-4, atol=0)
 
 
 def test_the_moments_are_those_of_all_batches_together():
-    moments, batches = wrappers.Moments((2,)), torch.randn(4, 6, 2) + torch.randn(4, 1, 2) * 3
+    scaler, batches = (
+        wrappers.Scaler(specs(VECTORS)[1]),
+        torch.randn(4, 6, 5) + torch.randn(4, 1, 5),
+    )
     for batch in batches:
-        moments.include(batch)
-    assert_close((moments.variance, moments.mean), torch.var_mean(batches, (0, 1), correction=0))
+        scaler.update(batch)
+    assert_close((scaler.variance, scaler.mean), torch.var_mean(batches, (0, 1), correction=0))
 
 
 def flags(env_id, **more):

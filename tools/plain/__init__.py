@@ -6,7 +6,7 @@
 # The files, in the order that an export has them, and the names of common/ that each stands in for.
 PARTS = {
     "flags": "PRESET RunArgs preset_table apply_preset main UserError Range Resumable Sets Count "
-    "Whole Few BatchSize RolloutSteps Interval Positive NonNegative Share",
+    "Inherited Exploring Whole Few BatchSize RolloutSteps Interval Positive NonNegative Share",
     "envs": "Spec Step Envs",
     "atari": "",
     "wrappers": "Scaler RewardScaler MixedPrecision autocast",

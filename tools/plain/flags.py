@@ -29,6 +29,7 @@ class RunArgs:
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = PRESET  # auto may be bfloat16 for images
     threads: Count | None = None  # torch's; by default 1 for vectors
+    init_from = None  # an export always starts afresh
 
     def only_if(self, condition: bool, otherwise: str, *names: str) -> None:
         for name in () if condition else vars(self)["given"].intersection(names):
@@ -42,16 +43,14 @@ def preset_table(*, preset: tuple[str, ...], **rows: tuple[Any, ...]) -> dict[st
 ArgsT = TypeVar("ArgsT", bound=RunArgs)
 Count = Annotated[int, ("at least 1", lambda x: x >= 1)]
 Whole = Annotated[int, ("at least 0", lambda x: x >= 0)]
-Few = Count
-BatchSize = Count
-RolloutSteps = Count
+Few = BatchSize = RolloutSteps = Exploring = Count
 Interval = Annotated[float, ("at least 0.001", lambda x: x >= 0.001)]
 Positive = Annotated[float, ("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, ("at least 0", lambda x: x >= 0)]
 Share = Annotated[float, ("from 0 to 1", lambda x: 0 <= x <= 1)]
 KindT = TypeVar("KindT")
 Resumable = Annotated[KindT, "matters only where a run can resume"]
-Sets = str  # names the tensor that a flag starts, which matters only to --init-from
+Sets = Inherited = str  # which matter only to --init-from
 
 
 def Range(low: float, high: float = math.inf, includes_low: bool = True) -> tuple[str, Any]:

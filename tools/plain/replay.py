@@ -93,15 +93,14 @@ class Replay:
 
     def add(self, obs: Tensor, actions: Tensor, step: Step, **extras: Any) -> None:
         """Take one step of each env. A new transition has the highest priority so far."""
-        first, chosen = self.added, actions.tolist()
-        after = self.shrink(step.next_obs).numpy(force=True)
-        for env, recent in enumerate(self.recent):
+        first, after = self.added, self.shrink(step.next_obs).numpy(force=True)
+        for env, (recent, action) in enumerate(zip(self.recent, actions.tolist(), strict=True)):
             frames = self.current[env] or self.keep(self.shrink(obs).numpy(force=True)[env])
             next_frames = frames[1:] + self.keep(after[env], skip=self.stack - 1)
             self.current[env] = () if step.done[env] else next_frames
             reward, discount = float(step.reward[env]), 0.0 if step.terminal[env] else self.gamma
             own = {name: extras[name][env].tolist() for name in self.extras}
-            recent.append(Transition(frames, chosen[env], reward, discount, next_frames, own))
+            recent.append(Transition(frames, action, reward, discount, next_frames, own))
             while len(recent) == self.n_step or (recent and (step.terminal[env] or step.done[env])):
                 self.transitions[self.added % self.capacity] = self.joined(recent)
                 self.added += 1

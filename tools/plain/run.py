@@ -22,7 +22,7 @@ from .flags import ArgsT, apply_preset, require
 class Run(ExitStack, Generic[ArgsT]):
     """In a `with` block: `start`, then `record` each step while `running`, then `finish`."""
 
-    def __init__(self, args: ArgsT, presets: Any, *, actions: str, check: Any = None) -> None:
+    def __init__(self, args: ArgsT, presets: Any, *, actions: str, check: Any = lambda _: None):
         super().__init__()
         self.make_envs: type[Envs] = Envs
         if find_game(args.env_id):
@@ -35,8 +35,7 @@ class Run(ExitStack, Generic[ArgsT]):
         if actions == "discrete":
             require(probe.spec.discrete, f"{args.env_id} has no Discrete actions: try ppo")
         self.args = args = apply_preset(args, presets, spec := probe.spec)
-        if check:
-            check(args)
+        check(args)  # the script's rules between flags, if it has any
         best: Any = getattr(torch.accelerator.current_accelerator(True), "type", "cpu")
         require(args.device in ("auto", "cpu", best), f"there is no --device {args.device} here")
         self.device = args.device = best if args.device == "auto" else args.device

@@ -2,39 +2,24 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .envs import Spec
 
 
-class Moments(nn.Module):
-    """The mean and variance of all batches so far, which are equally big."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.shape, self.batches = shape, nn.Buffer(torch.zeros(()))
-        self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
-
-    def include(self, batch: Tensor) -> None:
-        share, shift = 1 / self.batches.add_(1), batch.mean(0) - self.mean
-        self.variance.lerp_(batch.var(0, correction=0) + (1 - share) * shift.square(), share)
-        self.mean.add_(share * shift)
-
-    def std(self) -> Tensor:
-        varies = self.variance > 1e-10 * self.mean.square()  # by more than rounding errors
-        return (self.variance + self.variance.clamp(max=1e-8).where(varies, 1e-8)).sqrt()
-
-
-class Scaler(Moments):
+class Scaler(nn.Module):
     """Observations to a network's inputs, of `shape`, by the statistics that `update` has seen."""
 
-    def __init__(
-        self, spec: Spec, *, standardise: bool = True, halve: bool = False, warm_up: bool = False
-    ) -> None:
-        self.halves = halve and spec.pixels
-        super().__init__((spec.stack, 42, 42) if self.halves else spec.obs_shape)
-        self.spec, self.standardise, self.warm_up = spec, standardise, warm_up
+    def __init__(self, spec: Spec, *, standardise: bool = True, halve: bool = False) -> None:
+        super().__init__()
+        self.spec, self.standardise, self.halves = spec, standardise, halve and spec.pixels
+        self.shape = shape = (spec.stack, 42, 42) if self.halves else spec.obs_shape
+        self.batches = nn.Buffer(torch.zeros(()))
+        self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
 
     def shrink(self, frames: Tensor) -> Tensor:
         """With `halve`, 84×84 frames become the mean of each 2×2. A replay may store them so."""
@@ -47,37 +32,59 @@ class Scaler(Moments):
     def update(self, obs: Tensor) -> None:
         if self.spec.pixels:
             obs = self.shrink(obs).float()
-        self.include(obs)
+        share, shift = 1 / self.batches.add_(1), obs.mean(0) - self.mean  # all are equally big
+        self.variance.lerp_(obs.var(0, correction=0) + (1 - share) * shift.square(), share)
+        self.mean.add_(share * shift)
+
+    def begin(self, obs: Tensor) -> None:
+        """Scale a vector by these observations until the first `update`."""
+        if not self.spec.pixels:
+            self.update(obs)
+            self.batches.zero_()
 
     def forward(self, obs: Tensor) -> Tensor:
         if self.spec.pixels:  # most pixels never change, so they lose only their mean
             frames = self.shrink(obs)
             return (frames - self.mean) / 64 if self.standardise else frames / 255
-        if self.standardise and self.warm_up:  # which may have missed most of a feature's range
-            small_units = (self.variance > 0) & (self.variance < 1e-4)
-            magnified = (obs - self.mean) * self.variance.rsqrt().where(small_units, 0) / 3
-            return (obs - self.mean) / (self.variance + 0.01).sqrt() + magnified.clamp(-10, 10)
-        return ((obs - self.mean) / self.std()).clamp(-10, 10) if self.standardise else obs
+        inputs = (obs - self.mean) / (self.variance + 1e-12 * self.mean**2).sqrt()  # for rounding
+        return inputs.nan_to_num(0, 0, 0).clamp(-10, 10) if self.standardise else obs
 
 
-class RewardScaler(Moments):
-    """Divides rewards by the standard deviation of the discounted return, and clips them at 10."""
+class RewardScaler(nn.Module):
+    """Divides by `scale`, a typical reward: the mean size of those that are not 0."""
 
-    def __init__(self, gamma: float) -> None:
-        super().__init__(())
-        self.gamma = gamma
-        self.returns: Tensor | float = 0.0  # of each env's episode so far
+    def __init__(self, gamma: float = 0.0, *, by_returns: bool = False) -> None:
+        super().__init__()
+        self.scale, self.sums = nn.Buffer(torch.ones(())), np.zeros(2)
+        self.largest = nn.Buffer(torch.zeros(()))
+        self.returns, self.by_returns = Returns(gamma), by_returns
 
-    def update(self, rewards: Tensor, done: Tensor) -> None:
-        """Take in the envs' next steps, [steps, envs]."""
-        returns = []
-        for reward, ended in zip(rewards, done, strict=True):
-            returns.append(self.gamma * self.returns + reward)
-            self.returns = returns[-1] * ~ended
-        self.include(torch.cat(returns))
+    def update(self, rewards: Any, done: Any = False) -> None:
+        self.sums += float(abs(rewards).sum()), float((rewards != 0).sum())
+        self.scale.fill_(self.sums[0] / self.sums[1] if self.sums[1] else 1.0)
+        self.returns.update(rewards, done)
+        self.largest.fill_(self.returns.largest)
+        if self.by_returns and self.sums[1]:
+            self.scale.clamp_(min=self.returns.std)
 
     def forward(self, rewards: Tensor) -> Tensor:
-        return (rewards / self.std()).clamp(-10, 10)
+        return rewards / self.scale
+
+
+class Returns:
+    """The size of the discounted returns so far: their standard deviation, and the largest."""
+
+    def __init__(self, gamma: float) -> None:
+        self.gamma, self.running, self.sums, self.largest = gamma, np.zeros(1), np.zeros(3), 0.0
+
+    def update(self, rewards: Any, done: Any) -> None:
+        """Take in the envs' next step, [envs], or steps, [steps, envs]."""
+        rewards, done = np.atleast_2d(*(torch.as_tensor(x).cpu().numpy() for x in (rewards, done)))
+        for reward, ended in zip(rewards, done, strict=True):
+            returns = self.gamma * self.running + reward
+            self.running, self.largest = returns * ~ended, max(self.largest, *np.abs(returns))
+            self.sums += len(returns), returns.sum(), (returns**2).sum()
+        self.std = max(self.sums[2] / self.sums[0] - (self.sums[1] / self.sums[0]) ** 2, 0) ** 0.5
 
 
 def autocast(like: Tensor, *, enabled: bool) -> torch.autocast:

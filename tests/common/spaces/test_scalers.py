@@ -34,14 +34,25 @@ def test_tiny_units_are_standardised_and_a_constant_stays_at_zero():
     for _ in range(9):
         scaler.update(tensor([[-1e-7, 0.3], [1e-7, 0.3], [0, 0.3]] * 7))
     seen = scaler(tensor([[2e-7, 0.3]]))
-    close(seen, [[3**0.5, 0]], "ε hides small units, or rounding is magnified", 1e-2)
+    close(seen, [[6**0.5, 0]], "ε hides small units, or rounding is magnified", 0.2)
+    close(seen[:, 0], [6**0.5], "ε hides small units", 1e-3)
 
 
-def test_after_a_warm_up_a_feature_in_tiny_units_is_seen_and_is_still_seen_to_grow():
-    scaler = Scaler(vectors(3), warm_up=True)
-    scaler.update(tensor([[-1e-6, -1, 5], [1e-6, 1, 5]]))
-    close(scaler(tensor([[3e-6, 3, 5]])), [[1, 2.985, 0]], "ε hides small units", 1e-3)
-    close(scaler(tensor([[0.5, 0, 5.1]])), [[15, 0, 1]], "a quiet feature explodes", 1e-3)
+def test_a_feature_is_ignored_while_it_is_zero_and_standardised_once_it_moves():
+    scaler = Scaler(vectors(1))
+    scaler.update(torch.zeros(2, 1))
+    close(scaler(tensor([[0.0], [3]])), [[0], [0]], "it is divided by 0")
+    scaler.update(tensor([[-1e-6], [1e-6]]))
+    close(scaler(tensor([[1e-6]])), [[2**0.5]], "the statistics have stopped", 1e-3)
+
+
+def test_first_observations_stand_in_until_the_first_update_and_never_after():
+    scaler = Scaler(vectors(1))
+    scaler.begin(tensor([[100.0], [300]]))
+    close(scaler(tensor([[400.0]])), [[2]], "the first rollout is not scaled")
+    scaler.update(tensor([[0.0], [2]]))
+    scaler.begin(tensor([[100.0], [300]]))  # as in a resumed run
+    close(scaler(tensor([[4.0]])), [[3]], "they stay in the statistics", 1e-3)
 
 
 def test_without_standardising_vectors_pass_and_pixels_run_from_zero_to_one():
@@ -74,9 +85,35 @@ def test_halving_takes_the_mean_of_each_square_once(stack, means):
     close(scaler(small), scaler(frames), "a stored frame is halved again")
 
 
-def test_rewards_are_divided_by_the_standard_deviation_of_each_episodes_discounted_return():
-    scaler = RewardScaler(gamma=0.5)
-    scaler.update(tensor([[2.0, 4]]), tensor([[False, True]]))  # returns 2 and 4
-    scaler.update(tensor([[7.0, 6]]), tensor([[False, False]]))  # 8, and a new episode's 6
-    close(scaler.variance, [5], "a return runs past its episode, or is lost between calls")
-    close(scaler(tensor([5.0, 0, -1e3])), [5**0.5, 0, -10], "rewards are shifted, or not clipped")
+def test_a_typical_reward_is_the_mean_size_of_those_that_are_not_zero():
+    scaler = RewardScaler()
+    scaler.update(torch.zeros(2))
+    close(scaler.scale, 1, "it is 0 before the first reward")
+    scaler.update(tensor([-1.0, 0]))
+    scaler.update(tensor([0.0, 9]))
+    close(scaler(tensor([10.0, 0, -1e3])), [2, 0, -200], "zeros count, or it shifts or clips", 1e-3)
+
+
+@pytest.mark.parametrize("by_returns", [False, True])
+def test_rewards_too_small_to_square_have_a_scale(by_returns):
+    scaler = RewardScaler(0.9, by_returns=by_returns)
+    scaler.update(tensor([1e-30, 3e-30]))
+    close(scaler(tensor(4e-30)), 2, "their squares are 0")
+
+
+def test_clipped_rewards_keep_a_scale_of_exactly_one():
+    scaler = RewardScaler(0.99)
+    for rewards in (torch.randn(200, 7) / 2).trunc().sign():
+        scaler.update(rewards, torch.rand(7) < 0.1)
+        assert scaler.scale == 1
+
+
+def test_by_returns_the_scale_is_the_standard_deviation_of_each_episodes_discounted_return():
+    scaler = RewardScaler(gamma=0.5, by_returns=True)
+    scaler.update(tensor([[2.0, -2]]), tensor([[False, True]]))  # returns 2 and -2
+    close(scaler.scale, 2, "the first returns are wrong")
+    scaler.update(tensor([[2.0, 0]]), tensor([[False, False]]))  # 3, and a new episode's 0
+    close(scaler.scale, 2, "it is below a typical reward")  # the standard deviation is 1.92
+    scaler.update(tensor([[2.0, -2]]), tensor([[False, False]]))  # 3.5 and -2
+    close(scaler.scale, (33.25 / 6 - 0.75**2) ** 0.5, "a return runs past its episode, or is lost")
+    close(scaler.largest, 3.5, "it is not the largest return's size")

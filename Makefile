@@ -21,8 +21,9 @@ gpu-check: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m "not slow" $(FLAGS)
 
+# These wait much, and a file's tests share a cluster or a wheel.
 test-slow: .venv/installed-dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow $(FLAGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile -m slow $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

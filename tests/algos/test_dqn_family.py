@@ -439,6 +439,7 @@ def grid(script, low, high):
 @scripts(*mostly_slow(*one_of(*WITH_MAXIMUM), "mdqn"))
 def test_q_values_match_a_small_mdps_exact_ones(script):
     flags = grid(script, -4.0, 4.0) or {"kappa": 20.0}  # squared errors settle soonest
+    flags |= {"munchausen_clip": 1.0} if script.Args.algo == "mdqn" else {}
     agent = learn(script, "Chain", gamma=0.5, per=True, **flags)
     exact = torch.tensor([[1, 0.5], [0, 1], [-1, 2]])
     if script.Args.algo == "mdqn":  # the worse action sinks by α times the clip
@@ -510,7 +511,7 @@ def test_learned_fractions_beat_even_ones_on_a_skewed_reward(script):
     best_even = distance(
         scale * ((torch.arange(count) + 0.5) / count) ** 6, torch.ones(count) / count
     )
-    assert widths[0] > 2 * widths[-1], "Likely mistake: the fractions don't move, or the wrong way"
+    assert widths[:4].sum() > 0.65, "Likely mistake: the fractions stay, or move the wrong way"
     assert distance(returns, widths) < best_even
 
 

@@ -141,6 +141,7 @@ def test_bfloat16_runs_the_convolutions_and_leaves_outputs_in_float32(script):
 def test_act_exports_for_any_batch_size(script):
     agent, _ = make_agent(script, PIXELS, hidden_size=8, **extensions(script))
     obs, any_batch = random_obs(PIXELS), ({0: torch.export.Dim("batch")},)
+    agent.forward = agent.act  # as in a loaded agent
     exported = torch.export.export(agent.eval(), (obs,), dynamic_shapes=any_batch).module()
     for rows in (obs[:1], obs[:3]):
         close(exported(rows), agent.act(rows), "forward is not act")

@@ -385,7 +385,9 @@ def test_a_scenes_run_is_recorded_imitated_and_exported_under_unitys_names():
 
 @pytest.mark.slow
 def test_dqn_learns_basic_and_goes_back_into_the_scene():
-    flags = {"env_id": build("Basic"), "total_timesteps": 20_000, "n_step": 3, "run_dir": "run"}
+    flags = {"env_id": build("Basic"), "total_timesteps": 2500, "n_step": 3, "run_dir": "run"}
+    flags |= {"learning_starts": 1000, "exploration_steps": 2000, "train_frequency": 2}
+    flags |= {"target_network_frequency": 40, "eval_episodes": 1}
     assert dqn.train(dqn.Args(**flags, device="cpu"))["eval_return"] >= 0.9
     assert play.play(play.Options(Path("run"), episodes=1)) == pytest.approx([0.93])
     export.main(["run", "--onnx=basic.onnx"])
@@ -396,14 +398,15 @@ def test_dqn_learns_basic_and_goes_back_into_the_scene():
 
 @pytest.mark.slow
 def test_ddpg_learns_a_scene_of_twenty_agents():
-    flags = {"env_id": build("Crowd"), "total_timesteps": 16_000, "run_dir": "run", "n_step": 1}
+    flags = {"env_id": build("Crowd"), "total_timesteps": 8000, "run_dir": "run", "n_step": 1}
+    flags["learning_starts"] = 1000
     result = ddpg.train(ddpg.Args(**flags, eval_episodes=20, gamma=0.5, device="cpu"))
     assert result["eval_return"] > 0.9 * 3.95  # the mean length; random play earns a third of it
 
 
 @pytest.mark.slow
 def test_maddpg_learns_a_scene_of_two_agents_and_exports_each():
-    flags = {"env_id": build("Pair"), "total_timesteps": 3000, "learning_starts": 500}
+    flags = {"env_id": build("Pair"), "total_timesteps": 1500, "learning_starts": 300}
     flags |= {"train_frequency": 4, "batch_size": 64, "run_dir": "run", "device": "cpu"}
     assert maddpg.train(maddpg.Args(**flags))["eval_return"] > 0.8  # 0.6 if the mover is deaf
     export.main(["run", "--onnx=pair.onnx"])

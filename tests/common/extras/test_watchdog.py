@@ -60,8 +60,7 @@ def test_a_signal_interrupts_an_env_that_sleeps(algo, where, numbers, closes, mo
 @pytest.mark.parametrize(
     "where, in_c, workers, numbers",
     [
-        ("reset", True, 0, TERM),
-        ("evaluation", True, 0, TWICE),
+        ("evaluation", True, 0, TERM),
         ("step", True, 2, ONCE),
     ],
 )

@@ -23,7 +23,7 @@ test: .venv/installed-dev
 
 # These wait much, and a file's tests share a cluster or a wheel.
 test-slow: .venv/installed-dev
-	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder -m slow $(FLAGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile -m slow $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -39,7 +39,6 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: item.path.name != "test_cluster.py")  # the longest starts first
     if config.users_script:
         algo = config.users_script.Args.algo
         tested = [item for item in items if item.get_closest_marker("scripts")]

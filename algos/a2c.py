@@ -56,7 +56,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
-        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels)
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels, centre="rewards")
         self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
         self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
@@ -177,7 +177,7 @@ def collect(run: Run[Args], agent: Agent, obs: Tensor) -> tuple[Rollout, Tensor]
         next_values[t] = agent.values(final_obs)
     if args.norm_reward:
         agent.reward_scaler.update(rewards, done)
-        rewards = agent.reward_scaler(rewards)
+        rewards = agent.reward_scaler(rewards - agent.reward_scaler.offset)
     advantages = gae(rewards, values, next_values, terminal, done, args).flatten()
     rollout = Rollout(all_obs, actions, advantages, advantages + values.flatten())
     return run.envs.without_resets(rollout), obs  # a batched env may spend steps on those
@@ -305,22 +305,22 @@ def explained_variance(rollout: Rollout) -> Tensor:
 
 PRESETS = preset_table(
     preset=                ("control",  "continuous", "pixels",   "paper"),
-    total_timesteps=       (400_000,    999_936,      5_000_000,  50_000_000),
+    total_timesteps=       (400_000,    999_424,      5_000_000,  50_000_000),
     num_envs=              (16,         16,           16,         16),
     terminal_on_life_loss= (False,      False,        True,       True),
     network=               ("mlp",      "mlp",        "small",    "nature"),
     hidden_size=           (64,         64,           256,        512),
     precision=             ("auto",     "auto",       "auto",     "float32"),
     eval_every=            (100_000,    250_000,      250_000,    250_000),
-    num_steps=             (8,          32,           5,          5),
-    gamma=                 (0.99,       0.995,        0.99,       0.99),
-    gae_lambda=            (0.95,       0.97,         0.95,       1.0),
+    num_steps=             (8,          64,           5,          5),
+    gamma=                 (0.99,       0.99,         0.99,       0.99),
+    gae_lambda=            (0.95,       0.95,         0.95,       1.0),
     ent_coef=              (3e-3,       0.0,          0.01,       0.01),
     vf_coef=               (0.5,        0.5,          0.5,        0.5),
     norm_obs=              (True,       True,         True,       False),
     norm_reward=           (True,       True,         True,       False),
     optimizer=             ("adam",     "adam",       "adam",     "rmsprop"),
-    learning_rate=         (2e-3,       3e-3,         7e-4,       7e-4),
+    learning_rate=         (2e-3,       5e-3,         7e-4,       7e-4),
     lr_schedule=           ("linear",   "linear",     "linear",   "linear"),
 )  # fmt: skip
 

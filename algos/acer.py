@@ -70,7 +70,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
-        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels)
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels, centre="rewards")
         self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
         self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
@@ -163,7 +163,8 @@ def update(
 ) -> dict[str, Tensor]:
     """One gradient step. Returns metrics."""
     if args.norm_reward:
-        batch = batch._replace(rewards=agent.reward_scaler(batch.rewards))
+        rewards = agent.reward_scaler(batch.rewards - agent.reward_scaler.offset)
+        batch = batch._replace(rewards=rewards)
     loss, metrics = compute_loss(agent, average, batch, args)
     loss.backward()
     average_gradients(agent)  # over torchrun's processes, if there are several

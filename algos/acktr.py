@@ -67,7 +67,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
-        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels)
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels, centre="rewards")
         self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
         self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
@@ -254,7 +254,7 @@ def collect(run: Run[Args], agent: Agent, obs: Tensor) -> tuple[Rollout, Tensor]
         next_values[t] = agent.values(final_obs)
     if args.norm_reward:
         agent.reward_scaler.update(rewards, done)
-        rewards = agent.reward_scaler(rewards)
+        rewards = agent.reward_scaler(rewards - agent.reward_scaler.offset)
     advantages = gae(rewards, values, next_values, terminal, done, args).flatten()
     rollout = Rollout(all_obs, actions, advantages, advantages + values.flatten())
     return run.envs.without_resets(rollout), obs  # a batched env may spend steps on those

@@ -78,18 +78,20 @@ class Agent(nn.Module):
         super().__init__()
         self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
         self.scaler = Scaler(spec, halve=tiny, standardise=not nature)
-        self.reward_scaler = RewardScaler(args.gamma)  # which keeps the largest return
+        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # which keeps the largest
         self.torso, size = make_torso(self.scaler, args)
         self.head = Head(size, spec.num_actions, args.n_atoms, args)
         self.places = nn.Buffer(torch.linspace(0, 1, args.n_atoms), persistent=False)
         self.v_min, self.v_max = args.v_min, args.v_max
+        self.limits = -math.inf if args.v_min is None else args.v_min, args.v_max
 
     @property
     def atoms(self) -> Tensor:
         """The grid. An end that no flag fixes has room for 1.5 times the largest return so far."""
         reach = 1.5 * self.reward_scaler.largest.maximum(self.reward_scaler.scale)
-        low = min(self.v_max or 0, 0) - reach if self.v_min is None else self.v_min
-        high = max(self.v_min or 0, 0) + reach if self.v_max is None else self.v_max
+        middle = self.reward_scaler.base.clamp(*self.limits)  # which is 0 in most envs
+        low = middle - reach if self.v_min is None else self.v_min
+        high = middle + reach if self.v_max is None else self.v_max
         return low + (high - low) * self.places
 
     def features(self, obs: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class Agent(nn.Module):
         super().__init__()
         self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
         self.scaler = Scaler(spec, halve=tiny, standardise=not nature)
-        self.reward_scaler = RewardScaler(args.gamma)  # outputs are multiples of a typical reward
+        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # the outputs' units
         self.torso, size = make_torso(self.scaler, args)
         self.head = Head(size, spec.num_actions, 1, args)
         self.embedding = Embedding(size, args)
@@ -99,7 +99,7 @@ class Agent(nn.Module):
         """Z_τ, the return at each fraction, [batch, actions, fractions]."""
         embedded = self.embedding(fractions)  # [batch, fractions, features], maybe in bfloat16
         mixed = features[:, None, :].to(embedded.dtype) * embedded
-        return self.head(mixed).squeeze(3).transpose(1, 2) * self.reward_scaler.scale
+        return self.reward_scaler.restore(self.head(mixed).squeeze(3).transpose(1, 2))
 
     def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Returns and their probabilities, each [batch, actions, atoms]."""

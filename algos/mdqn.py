@@ -77,13 +77,13 @@ class Agent(nn.Module):
         super().__init__()
         self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
         self.scaler = Scaler(spec, halve=tiny, standardise=not nature)
-        self.reward_scaler = RewardScaler(args.gamma)  # outputs are multiples of a typical reward
+        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # the outputs' units
         self.torso, size = make_torso(self.scaler, args)
         self.head = Head(size, spec.num_actions, 1, args)
 
     def q_values(self, obs: Tensor) -> Tensor:
         """Expected returns, [batch, actions]."""
-        return self.head(self.torso(self.scaler(obs))).squeeze(2) * self.reward_scaler.scale
+        return self.reward_scaler.restore(self.head(self.torso(self.scaler(obs))).squeeze(2))
 
     def greedy(self, obs: Tensor) -> Tensor:
         return self.scaler.mask(self.q_values(obs), obs).argmax(1)

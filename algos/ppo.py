@@ -63,7 +63,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
-        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels)
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels, centre="rewards")
         self.torso, size = make_torso(self.scaler, args)
         # Convolutions are costly enough to share. On vectors the critic does better with its own.
         self.critic_torso = make_torso(self.scaler, args)[0] if args.network == "mlp" else None
@@ -191,7 +191,7 @@ def collect(run: Run[Args], agent: Agent, obs: Tensor) -> tuple[Rollout, Tensor]
         next_values[t] = agent.values(final_obs)
     if args.norm_reward:
         agent.reward_scaler.update(rewards, done)
-        rewards = agent.reward_scaler(rewards)
+        rewards = agent.reward_scaler(rewards - agent.reward_scaler.offset)
     advantages = gae(rewards, values, next_values, terminal, done, args).flatten()
     log_probs = agent.policy(features, all_obs).log_prob(actions)
     rollout = Rollout(all_obs, actions, log_probs, advantages, advantages + values.flatten())
@@ -345,8 +345,8 @@ PRESETS = preset_table(
     num_minibatches=       (4,          8,            4,          4,          32),
     num_steps=             (64,         128,          32,         128,        2048),
     gamma=                 (0.997,      0.99,         0.99,       0.99,       0.99),
-    gae_lambda=            (0.95,       0.95,         0.9,        0.95,       0.95),
-    ent_coef=              (3e-3,       0.0,          0.01,       0.01,       0.0),
+    gae_lambda=            (0.98,       0.95,         0.9,        0.95,       0.95),
+    ent_coef=              (0.01,       0.0,          0.01,       0.01,       0.0),
     vf_coef=               (0.5,        0.5,          0.5,        1.0,        0.5),
     norm_obs=              (True,       True,         True,       False,      True),
     norm_reward=           (True,       True,         True,       False,      True),

@@ -65,7 +65,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec, standardise=args.norm_obs)
-        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels)
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=not spec.pixels, centre="rewards")
         self.torso, size = make_torso(self.scaler, args)
         self.lstm, self.state_size = nn.LSTMCell(size, size), 2 * size  # h and c, side by side
         self.actor = orthogonal(nn.Linear(size, spec.num_actions), gain=0.01)
@@ -211,7 +211,7 @@ def collect(
         next_values[t] = agent.values(final)
     if args.norm_reward:
         agent.reward_scaler.update(rewards, done)
-        rewards = agent.reward_scaler(rewards)
+        rewards = agent.reward_scaler(rewards - agent.reward_scaler.offset)
     weights = (done == wipes).float()
     advantages = weights * gae(rewards, values, next_values, terminal, done, args)
     log_probs = agent.policy(features, all_obs).log_prob(actions)

@@ -57,13 +57,13 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
-        self.reward_scaler = RewardScaler()  # the network works in multiples of a typical reward
+        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # the outputs' units
         self.torso, size = make_torso(self.scaler, args)
         self.head = nn.Linear(size, spec.num_actions)
 
     def q_values(self, obs: Tensor) -> Tensor:
         """Expected returns, [batch, actions]."""
-        return self.head(self.torso(self.scaler(obs))) * self.reward_scaler.scale
+        return self.reward_scaler.restore(self.head(self.torso(self.scaler(obs))))
 
     def act(self, obs: Tensor) -> Tensor:
         """The best actions. An env may number them from other than 0."""
@@ -129,7 +129,7 @@ def collect(run: Run[Args], agent: Agent, obs: Tensor) -> tuple[Batch, Tensor]:
         q_values = agent.q_values(step.obs)
         timed_out = (step.done & ~step.terminal).any()  # then `step.obs` is a new episode's
         next_values = (agent.q_values(step.next_obs) if timed_out else q_values).amax(1)
-        played.append((obs, actions, agent.reward_scaler(next_values)))  # since the scale will move
+        played.append((obs, actions, next_values))
         outcomes.append((step.reward, step.terminal, step.done))
         obs = step.obs
         if run.stopping():  # as after Ctrl-C
@@ -139,8 +139,9 @@ def collect(run: Run[Args], agent: Agent, obs: Tensor) -> tuple[Batch, Tensor]:
     all_obs, actions, next_values = map(torch.cat, zip(*played, strict=True))
     arrays = map(np.stack, zip(*outcomes, strict=True))  # [steps, envs]
     rewards, terminal, done = (torch.as_tensor(x, device=run.device) for x in arrays)
-    agent.reward_scaler.update(rewards)
-    next_values = next_values.view_as(rewards) * agent.reward_scaler.scale
+    outputs = agent.reward_scaler(next_values - agent.reward_scaler.base)  # as the scale will move
+    agent.reward_scaler.update(rewards, terminal)
+    next_values = agent.reward_scaler.restore(outputs.view_as(rewards))
     returns = compute_targets(rewards, next_values, terminal, done, args)
     return run.envs.without_resets(Batch(all_obs, actions, returns.flatten())), obs
 

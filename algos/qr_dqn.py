@@ -76,7 +76,7 @@ class Agent(nn.Module):
         super().__init__()
         self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
         self.scaler = Scaler(spec, halve=tiny, standardise=not nature)
-        self.reward_scaler = RewardScaler(args.gamma)  # outputs are multiples of a typical reward
+        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # the outputs' units
         self.torso, size = make_torso(self.scaler, args)
         self.head = Head(size, spec.num_actions, args.num_quantiles, args)
         self.fractions = nn.Buffer(even_fractions(args.num_quantiles))
@@ -86,7 +86,7 @@ class Agent(nn.Module):
 
     def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Returns and their probabilities, each [batch, actions, atoms]."""
-        quantiles = self.head(self.features(obs)) * self.reward_scaler.scale
+        quantiles = self.reward_scaler.restore(self.head(self.features(obs)))
         return quantiles, torch.full_like(quantiles, 1 / quantiles.shape[2])
 
     def q_values(self, obs: Tensor) -> Tensor:

@@ -6,10 +6,9 @@ each step is worth α times its entropy too. α is learned, to hold the entropy 
 Paper: Haarnoja et al. 2018, "Soft actor-critic algorithms and applications".
 
     python algos/sac.py --env-id Pendulum-v1
-    python algos/sac.py --env-id Hopper-v5
 
-Differs from td3.py in: Agent.act, compute_targets, actor_loss, update, next_noise, explore,
-train, make_optimizers, check_flags.
+Differs from td3.py in: Agent.act, compute_targets, critic_loss, actor_loss, update, next_noise,
+explore, train, make_optimizers, check_flags.
 """
 
 import copy
@@ -44,12 +43,13 @@ class Args(RunArgs):
     alpha: Annotated[Positive | None, Sets("log_alpha")] = PRESET  # α at first; None: see Agent
     target_entropy: float = -1.0  # for each number in an action, as if it ran from -1 to 1
     policy_frequency: Few = PRESET  # critic updates for each move of the actor and the targets
-    gamma: Share = PRESET  # γ, the discount
+    agreement: bool = PRESET  # the critics learn most from transitions that they agree on
+    gamma: Share = 0.99  # γ, the discount
     tau: Share = PRESET  # how far the target networks move each time
     per: bool = False  # prioritized replay: sample transitions with large errors more often
     per_alpha: Share = 0.5  # α: 0 samples uniformly, 1 in proportion to priority
     per_beta: Share = 0.4  # β at the start, rising to 1: how fully the bias of α is undone
-    n_step: Few = PRESET  # rewards to sum before bootstrapping
+    n_step: Few = 1  # rewards to sum before bootstrapping
     noise: Literal["gaussian", "ou"] = PRESET  # independent each step, or Ornstein-Uhlenbeck
     buffer_size: Count = PRESET  # transitions that each process's replay holds
     buffer_device: Resumable[Literal["auto", "cpu"]] = "auto"  # auto keeps the replay on --device
@@ -70,7 +70,7 @@ class Agent(nn.Module):
         super().__init__()
         self.spec, size, self.fixed_units = spec, spec.num_actions, args.alpha is not None
         self.scaler = Scaler(spec, standardise=args.network != "nature")
-        self.reward_scaler = RewardScaler(args.gamma, by_returns=True)  # the critics' unit
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=True, centre="rewards")
         self.actor = Network(self.scaler, 0, 2 * size, args)
         self.critic = nn.ModuleList(Network(self.scaler, size, 1, args) for _ in range(2))
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha or 0.01)))
@@ -119,7 +119,9 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[
     """Both critics' squared errors against the same target, and each transition's priority."""
     targets = compute_targets(agent, target, batch, args)
     errors = targets[:, None] - agent.values(batch.obs, batch.actions)  # [batch, 2]
-    return (batch.weights * errors.square().sum(1)).mean(), errors.detach().abs().mean(1)
+    gaps = (errors[:, 0] - errors[:, 1]).detach().abs()  # |Q₁ - Q₂|, in which the target cancels
+    weights = batch.weights / (1 + 2 * args.agreement * (gaps / (gaps.mean() + 1e-20)).square())
+    return (weights * errors.square().sum(1)).mean(), errors.detach().abs().mean(1)
 
 
 def actor_loss(agent: Agent, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -177,9 +179,8 @@ def next_noise(noise: Tensor, args: Args) -> Tensor:
 
 @torch.no_grad()
 def explore(agent: Agent, obs: Tensor, noise: Tensor, steps_done: int, args: Args) -> Tensor:
-    if steps_done < args.learning_starts:
-        return torch.rand_like(noise) * 2 - 1
-    return agent.sample(obs, noise)[0]
+    warming_up = steps_done < args.learning_starts
+    return torch.rand_like(noise) * 2 - 1 if warming_up else agent.sample(obs, noise)[0]
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -190,7 +191,7 @@ def train(args: Args) -> dict[str, Any]:
         target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         del target.actor, target.log_alpha
         optimizers = make_optimizers(agent, args)
-        replay = Replay.from_flags(envs, args)
+        replay = Replay.from_flags(envs, args, offset=agent.reward_scaler.offset)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
         noise = torch.zeros(args.num_envs, envs.spec.num_actions, device=run.device)
         updates = itertools.count(1)
@@ -296,9 +297,8 @@ PRESETS = preset_table(
     eval_every=               (100_000,      100_000,      50_000),
     alpha=                    (None,         None,         1.0),
     policy_frequency=         (2,            2,            1),
-    gamma=                    (0.995,        0.99,         0.99),
+    agreement=                (True,         False,        False),
     tau=                      (0.05,         0.02,         5e-3),
-    n_step=                   (1,            1,            1),
     noise=                    ("ou",         "ou",         "gaussian"),
     buffer_size=              (500_000,      50_000,       1_000_000),
     batch_size=               (256,          64,           256),

@@ -74,7 +74,7 @@ class Agent(nn.Module):
         super().__init__()
         self.spec, size = spec, spec.num_actions
         self.scaler = Scaler(spec, standardise=args.network != "nature")
-        self.reward_scaler = RewardScaler(args.gamma, by_returns=True)  # the critics' unit
+        self.reward_scaler = RewardScaler(args.gamma, by_returns=True, centre="rewards")
         self.actor = Network(self.scaler, 0, size, args)
         self.critic = nn.ModuleList(Network(self.scaler, size, 1, args) for _ in range(2))
         self.low = nn.Buffer(torch.tensor(spec.action_low))
@@ -183,7 +183,7 @@ def train(args: Args) -> dict[str, Any]:
         target = copy.deepcopy(agent).requires_grad_(False)
         target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         optimizers = make_optimizers(agent, args)
-        replay = Replay.from_flags(envs, args)
+        replay = Replay.from_flags(envs, args, offset=agent.reward_scaler.offset)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
         noise = torch.zeros(args.num_envs, envs.spec.num_actions, device=run.device)
         updates = itertools.count(1)

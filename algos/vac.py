@@ -49,7 +49,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
-        self.reward_scaler = RewardScaler()  # the network works in multiples of a typical reward
+        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # the outputs' units
         torso, size = make_torso(self.scaler, args)
         self.actor = nn.Sequential(torso, nn.Linear(size, spec.num_actions))
         self.critic = nn.Sequential(make_torso(self.scaler, args)[0], nn.Linear(size, 1))
@@ -60,7 +60,7 @@ class Agent(nn.Module):
 
     def values(self, obs: Tensor) -> Tensor:
         """V(s), [batch]."""
-        return self.critic(self.scaler(obs))[:, 0] * self.reward_scaler.scale
+        return self.reward_scaler.restore(self.critic(self.scaler(obs))[:, 0])
 
     def act(self, obs: Tensor) -> Tensor:
         """The likeliest actions. An env may number them from other than 0."""
@@ -114,7 +114,7 @@ def train(args: Args) -> dict[str, Any]:
             agent.scaler.update(obs)
             actions = agent.policy(obs).sample()
             step = envs.step(actions + envs.spec.first_action)
-            agent.reward_scaler.update(step.reward)
+            agent.reward_scaler.update(step.reward, step.terminal)
             rewards = torch.as_tensor(step.reward, device=run.device)
             terminal = torch.as_tensor(step.terminal, device=run.device)
             batch = Batch(obs, actions, rewards, terminal, step.next_obs)

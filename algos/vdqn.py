@@ -52,13 +52,13 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
-        self.reward_scaler = RewardScaler()  # the network works in multiples of a typical reward
+        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # the outputs' units
         self.torso, size = make_torso(self.scaler, args)
         self.head = nn.Linear(size, spec.num_actions)
 
     def q_values(self, obs: Tensor) -> Tensor:
         """Expected returns, [batch, actions]."""
-        return self.head(self.torso(self.scaler(obs))) * self.reward_scaler.scale
+        return self.reward_scaler.restore(self.head(self.torso(self.scaler(obs))))
 
     def act(self, obs: Tensor) -> Tensor:
         """The best actions. An env may number them from other than 0."""
@@ -149,7 +149,7 @@ def train(args: Args) -> dict[str, Any]:
             agent.scaler.update(obs)
             actions = explore(agent.q_values(obs), run.step, args)
             step = envs.step(actions + envs.spec.first_action)
-            agent.reward_scaler.update(step.reward)
+            agent.reward_scaler.update(step.reward, step.terminal)
             rewards = torch.as_tensor(step.reward, device=run.device)
             terminal = torch.as_tensor(step.terminal, device=run.device)
             batch = Batch(obs, actions, rewards, terminal, step.next_obs)

@@ -47,7 +47,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
-        self.reward_scaler = RewardScaler()  # the loss works in multiples of a typical reward
+        self.reward_scaler = RewardScaler(centre="rewards")  # the loss's units
         torso, size = make_torso(self.scaler, args)
         self.actor = nn.Sequential(torso, nn.Linear(size, spec.num_actions))
 
@@ -113,8 +113,8 @@ def collect(run: Run[Args], agent: Agent, obs: Tensor) -> tuple[Batch, Tensor]:
     all_obs, actions = map(torch.cat, zip(*played, strict=True))
     arrays = map(np.stack, zip(*outcomes, strict=True))  # [steps, envs]
     rewards, done = (torch.as_tensor(x, device=run.device) for x in arrays)
-    agent.reward_scaler.update(rewards)
-    returns = compute_targets(rewards, done, run.args).flatten()
+    agent.reward_scaler.update(rewards, done)
+    returns = compute_targets(rewards - agent.reward_scaler.offset, done, run.args).flatten()
     return run.envs.without_resets(Batch(all_obs, actions, returns)), obs
 
 

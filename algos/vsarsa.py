@@ -7,7 +7,6 @@ Paper: Rummery and Niranjan 1994, "On-line Q-learning using connectionist system
 Adam's settings and --preset paper are the Autonomous Learning Library's.
 
     python algos/vsarsa.py --env-id CartPole-v1
-    python algos/vsarsa.py --env-id Acrobot-v1
 
 Differs from vqn.py in: Batch, compute_targets, train.
 """
@@ -46,13 +45,13 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)  # which standardises observations
-        self.reward_scaler = RewardScaler()  # the network works in multiples of a typical reward
+        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # the outputs' units
         self.torso, size = make_torso(self.scaler, args)
         self.head = nn.Linear(size, spec.num_actions)
 
     def q_values(self, obs: Tensor) -> Tensor:
         """Expected returns, [batch, actions]."""
-        return self.head(self.torso(self.scaler(obs))) * self.reward_scaler.scale
+        return self.reward_scaler.restore(self.head(self.torso(self.scaler(obs))))
 
     def act(self, obs: Tensor) -> Tensor:
         """The best actions. An env may number them from other than 0."""
@@ -111,7 +110,7 @@ def train(args: Args) -> dict[str, Any]:
         while run.running():  # which also evaluates and saves, when they are due
             agent.scaler.update(obs)
             step = envs.step(actions + envs.spec.first_action)
-            agent.reward_scaler.update(step.reward)
+            agent.reward_scaler.update(step.reward, step.terminal)
             rewards = torch.as_tensor(step.reward, device=run.device)
             terminal = torch.as_tensor(step.terminal, device=run.device)
             next_actions = explore(agent.q_values(step.next_obs), run.step, args)

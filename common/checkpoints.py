@@ -1,6 +1,5 @@
 """Files that are whole or absent, and the agent in one."""
 
-import errno
 import json
 import os
 import time
@@ -11,17 +10,10 @@ from typing import IO, Any, TypeVar
 
 import torch
 
-from .errors import RunError, first_line
 from .flags import ArgsT
 from .spaces import Spec
 
 FORMAT = 2
-_ADVICE = {
-    errno.ENOSPC: "free some space, then use --resume or, if nothing was saved, the same command",
-    errno.ENOENT: "the run's folder was moved or deleted",
-    errno.EACCES: "it is read-only, or another program has it open",
-    errno.EROFS: "copy the run to a disk that is not read-only",
-}
 _AgentT = TypeVar("_AgentT", bound=torch.nn.Module)
 
 
@@ -39,14 +31,9 @@ def explaining_writes(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError) as error:
-        cause: Any = error  # torch.save hides whatever stopped it behind a RuntimeError
-        while isinstance(cause, RuntimeError) and cause.__context__:
-            cause = cause.__context__
-        if isinstance(cause, KeyboardInterrupt):
-            raise cause from None
-        advice = _ADVICE.get(getattr(cause, "errno", 0), "check the disk")
-        reason = getattr(cause, "strerror", None) or first_line(cause)
-        raise RunError(f"can't write {path} ({reason}): {advice}") from error
+        from .extras.disks import explain_write
+
+        explain_write(path, error)
 
 
 @contextmanager

@@ -16,9 +16,10 @@ from .spaces import RewardScaler, Scaler, Spec
 # What a run did before each of these flags existed.
 LATER_FLAGS: dict[str, Any] = {
     **dict.fromkeys(["stop_at_train_return", "init_from", "eval_max_steps"]),
-    **dict.fromkeys(["time_feature", "action_mask", "capture_video", "norm_head"], False),
-    **{name: [] for name in ("wrappers", "log_info")},
+    **dict.fromkeys(["time_feature", "action_mask", "capture_video"], False),
+    **dict.fromkeys(["norm_head", "agreement"], False),
     **dict.fromkeys(["env_workers", "far_share"], 0),
+    **{name: [] for name in ("wrappers", "log_info")},
     "channel_order": "auto",
 }
 _STATISTIC = r"(.*moments|.*torso)\.(mean|variance|epsilon|batches|zoom|offset|watched)"
@@ -51,7 +52,6 @@ def _state(state: dict[str, Any], part: Any, agent: nn.Module) -> dict[str, Any]
     if not isinstance(part, nn.Module) or state.keys() == (own := part.state_dict()).keys():
         return state
     scalers = {key: x for key, x in part.named_modules() if isinstance(x, Scaler | RewardScaler)}
-
     statistics: dict[bool, dict[str, Tensor]] = {False: {}, True: {}}  # of returns, or not
     weights = {}
     for key, tensor in state.items():

@@ -64,12 +64,13 @@ class Replay:
         storage_device: torch.device | str | None = None,
         shrink: Callable[[Tensor], Tensor] | None = None,  # images are stored as this makes them
         extras: dict[str, tuple[int, ...]] | None = None,  # the shapes of a script's own fields
+        offset: Tensor | None = None,  # `sample` takes this, as it is then, from each reward
     ) -> None:
         self._shrink = shrink if shrink and spec.pixels else lambda frames: frames
         blank = torch.zeros(1, *spec.obs_shape, dtype=torch.uint8, device=device)
         shape: tuple[int, ...] = self._shrink(blank).shape[1:]
         self._spec, self._envs, self._n_step, self._alpha = spec, num_envs, n_step, alpha
-        self._device = torch.device(device)
+        self._device, self._offset = torch.device(device), offset
         self._size = size = math.ceil(capacity / num_envs) * num_envs
         frame_shape = shape[1:] if spec.stack > 1 else shape
         self._store = store = torch.device(storage_device or device)
@@ -176,6 +177,9 @@ class Replay:
         obs, next_obs = self._observations(slots), self._observations(next_slots % self._size)
         parts = obs, self._actions.index_select(0, slots), rewards, discounts, next_obs, masses
         obs, actions, rewards, discounts, next_obs, masses = map(self._get, parts)
+        if self._offset is not None:
+            spans = self._get(counted @ self._powers[:-1]) if self._n_step > 1 else 1
+            rewards = rewards - self._offset * spans
         weights = (masses.min() / masses) ** beta if self._alpha else masses
         extras = {name: self._get(table[slots]) for name, table in self._extras.items()}
         return Batch(obs, actions, rewards, discounts, next_obs, weights, slots, extras)

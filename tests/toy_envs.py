@@ -197,6 +197,23 @@ class Measured(gym.Env):
         return self.look(), reward * self.reward, bool(ends), bool(times_out), {}
 
 
+class Raised(Measured):
+    """The same walk in episodes of 6 steps, with a constant in each reward."""
+
+    def __init__(self, constant, terminates=False, box=False):
+        super().__init__(box=box)
+        self.constant, self.terminates = constant, terminates
+
+    def reset(self, *, seed=None, options=None):
+        self.age = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        obs, self.age = super().step(action)[0], self.age + 1
+        reward = round(4 * self.place[0] + np.sum(action)) / 4 + self.constant
+        return obs, reward, self.age == 6 and self.terminates, self.age == 6, {}
+
+
 class Cue(gym.Env):
     """One step. The action that the observation shows earns `gain` on top of `base`."""
 
@@ -255,7 +272,7 @@ class Recall(gym.Env):
         return np.zeros((8, 8, 3), np.uint8)
 
 
-for env in (Recall, Counter, Chain, Bandit, Aim, Corner, Random, Reach, Measured, Cue):
+for env in (Recall, Counter, Chain, Bandit, Aim, Corner, Random, Reach, Measured, Raised, Cue):
     gym.register(f"{env.__name__}-v0", env)
 
 

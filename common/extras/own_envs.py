@@ -13,6 +13,7 @@ from ..envs.gym_envs import GymEnvs
 from ..envs.vector import Outcome, Recipe
 from ..errors import UserError
 from ..spaces import Reading, Spec, make_encoder
+from ..traits import flag_name
 from .factories import OLD_API, explaining_clashes, make_env, refuse_normalisers
 from .teams import Team
 
@@ -105,6 +106,21 @@ class MaskInInfo(gym.Wrapper[Any, Any, Any, Any]):
         if "action_mask" in (info := info or {}):
             return info
         return {**info, "action_mask": self.env.get_wrapper_attr("action_masks")()}
+
+
+def fit_to_envs(setup: Any, given: set[str], plays: bool) -> bool:
+    """Take the flags that a simulator decides. Returns whether evaluation must share its env."""
+    args, facts = setup.args, setup.envs.facts
+    for name, value in facts.fixed_flags.items():
+        if (name in given or setup.saved) and getattr(args, name) != value:
+            raise UserError(f"this env sets {flag_name(name)} to {value}: leave it out")
+    vars(args).update(facts.fixed_flags)
+    one_env = plays and args.num_envs == 1 and not facts.protocol
+    # One who asks for a single env may have a simulator that allows no second, to evaluate on.
+    evaluates = "eval_every" in given or args.stop_at_return is not None or args.on_evaluation
+    if one_env and "num_envs" in given and not (evaluates or facts.fixed_flags or setup.saved):
+        args.eval_every = 0
+    return bool(one_env or facts.single_instance)
 
 
 def open_second_env(setup: Any) -> None:

@@ -51,14 +51,18 @@ class Setup(Generic[ArgsT]):
             "given": sorted(given.difference(flags_with(cls, UNSAVED))),
             "requested": {x: getattr(self.args, x) for x in ("device", "precision", "threads")},
         }
-        self._fit_to_envs(given, plays)
+        self.is_lone, facts = False, probe.facts  # the last evaluation plays on a lone env
+        if facts.fixed_flags or facts.single_instance or self.args.num_envs == 1:
+            from ..extras.own_envs import fit_to_envs
+
+            self.is_lone = fit_to_envs(self, given, plays)
         self._check()
         emulator_threads = self._settle_hardware()
         self._flags = flag_values(self.args)
-        if plays and not (self.is_lone or probe.facts.fixed_flags):
+        if plays and not (self.is_lone or facts.fixed_flags):
             probe.close()
             self.envs = self.make_envs(self.args.num_envs, emulator_threads)
-        elif plays and self.args.eval_every and probe.facts.may_hang:
+        elif plays and self.args.eval_every and facts.may_hang:
             from ..extras.own_envs import open_second_env
 
             open_second_env(self)
@@ -90,19 +94,6 @@ class Setup(Generic[ArgsT]):
         probe.backend.check()
         _require_served(args.algo, probe.spec.action_kind, actions)
         return probe
-
-    def _fit_to_envs(self, given: set[str], plays: bool) -> None:
-        args, facts = self.args, self.envs.facts
-        for name, value in facts.fixed_flags.items():
-            if (name in given or self.saved) and getattr(args, name) != value:
-                raise UserError(f"this env sets {flag_name(name)} to {value}: leave it out")
-        vars(args).update(facts.fixed_flags)
-        one_env = plays and args.num_envs == 1 and not facts.protocol
-        self.is_lone = one_env or facts.single_instance  # the last evaluation then plays on it
-        # One who asks for a single env may have a simulator that allows no second, to evaluate on.
-        evaluates = "eval_every" in given or args.stop_at_return is not None or args.on_evaluation
-        if one_env and "num_envs" in given and not (evaluates or facts.fixed_flags or self.saved):
-            args.eval_every = 0
 
     def _check(self) -> None:
         args, spec, atari = self.args, self.envs.spec, bool(self.envs.protocol)

@@ -86,31 +86,49 @@ class RewardScaler(nn.Module):
     """Divides by `scale`, a typical reward: the mean size of those that are not 0.
 
     On Atari that is 1. With `by_returns` it is at least the discounted return's standard deviation.
+    With `centre`, a constant that swamps the first rewards is the `offset`, and no part of `scale`.
+    A script takes it from its "rewards", or has `restore` add its sum, `base`, to its "values".
     """
 
-    def __init__(self, gamma: float = 0.0, *, by_returns: bool = False) -> None:
+    def __init__(self, gamma: float = 0.0, *, by_returns: bool = False, centre: str = "") -> None:
         super().__init__()
-        self.gamma, self.by_returns, self.scale = gamma, by_returns, nn.Buffer(torch.ones(()))
+        self.gamma, self.by_returns, self.centre = gamma, by_returns, centre
+        self.scale, self.offset, self.base = (nn.Buffer(torch.tensor(x)) for x in (1.0, 0.0, 0.0))
         self.largest = nn.Buffer(torch.zeros(()))  # the size of the largest discounted return
         self.batches, self.means = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(4))
+        self._watch: Any = None
         self.count: Any = math.inf  # after an `update`, an env's rewards so far that were not 0
-        self._returns, self._record = np.zeros(1, np.float32), 0.0  # by env; this process's largest
+        self.returns, self.record = np.zeros(1, np.float32), 0.0  # by env; this process's largest
 
     def update(self, rewards: Tensor | np.ndarray, done: Any = False) -> None:
         """Take in one step, [envs], or several, [steps, envs]. Returns restart after `done`."""
         rewards, done = np.atleast_2d(*(torch.as_tensor(x).cpu().numpy() for x in (rewards, done)))
-        returns = rewards.copy()
+        returns = (rewards := self._centred(rewards, done) if self.centre else rewards).copy()
         for row, goes_on in zip(returns, np.broadcast_to(~done, returns.shape), strict=True):
-            row += self.gamma * self._returns
-            self._returns = row * goes_on
+            row += self.gamma * self.returns
+            self.returns = row * goes_on
         means = np.mean([returns, returns**2, abs(rewards), rewards != 0], axis=(1, 2))
         new = mean_over_processes(self.means.new_tensor(means))
         mean, square, size, share_not_zero = self.means.lerp_(new, 1 / self.batches.add_(1))
         std = (square - mean * mean).relu().sqrt() if self.by_returns else 0
         self.scale.copy_((size / share_not_zero).clamp(min=std).where(size > 0, self.scale))
-        self._record = max(self._record, abs(returns).max())
+        self.record = max(self.record, abs(returns).max())
         self.count = share_not_zero * self.batches * len(rewards)
-        self.largest.copy_(mean_over_processes(self.largest.clamp(min=self._record)))
+        self.largest.copy_(mean_over_processes(self.largest.clamp(min=self.record)))
+
+    def _centred(self, rewards: np.ndarray, done: np.ndarray) -> np.ndarray:
+        if not self._watch:
+            swamped = not self.batches and 0 < 4 * rewards.std(dtype=float) < abs(rewards.mean())
+            if not (self.offset or mean_over_processes(self.offset.new_tensor(swamped * 1.0))):
+                self.centre = ""
+                return rewards
+            from ..extras.offsets import Offset
+
+            self._watch = Offset(self, rewards)
+        return self._watch.subtract(rewards, done)
 
     def forward(self, rewards: Tensor) -> Tensor:
         return rewards / self.scale
+
+    def restore(self, outputs: Tensor) -> Tensor:
+        return self.base.addcmul(outputs, self.scale)  # values, in the env's units

@@ -13,6 +13,7 @@ from helpers import (
     TWINS,
     checkpoint,
     close,
+    flags_of,
     make_agent,
     make_args,
     mostly_slow,
@@ -135,7 +136,7 @@ def test_each_number_of_each_target_action_has_its_own_noise(script):
 
 @scripts(*TWINS)
 def test_both_critics_learn_one_target_and_start_apart(script, monkeypatch):
-    agent, args = make_agent(script, BOX_VECTORS)
+    agent, args = make_agent(script, BOX_VECTORS, **flags_of(script, agreement=False))
     batch = random_batch(BOX_VECTORS, 3)._replace(weights=tensor([1.0, 0, 0.5]))
     first, second = agent.values(batch.obs, batch.actions).T
     assert not torch.isclose(first, second).any()
@@ -190,6 +191,20 @@ def test_the_soft_target_pays_for_entropy_under_the_online_policy(script):
 
 
 @scripts("sac")
+@pytest.mark.parametrize("agreement, weights", [(True, [1, 1 / 9]), (False, [1, 1])])
+def test_the_critics_agreement_and_not_the_target_weighs_a_transition(
+    script, agreement, weights, monkeypatch
+):
+    agent, args = make_agent(script, BOX_VECTORS, agreement=agreement)
+    agent.values = lambda obs, actions: tensor([[0.0, 0], [0, 2]])
+    batch = steps()._replace(weights=torch.ones(2))
+    for y in (1.0, 50.0):
+        monkeypatch.setattr(script, "compute_targets", lambda *_, y=y: torch.full((2,), y))
+        expected = (weights[0] * 2 * y**2 + weights[1] * (y**2 + (y - 2) ** 2)) / 2
+        close(script.critic_loss(agent, agent, batch, args)[0], expected, "a biased weight", 1e-3)
+
+
+@scripts("sac")
 def test_the_actor_climbs_the_lower_critic_through_its_sample(script):
     agent, _ = make_agent(script, BOX_VECTORS, alpha=0.2)
     drawn = tensor([[4.0, 9]], requires_grad=True), tensor([-1.0], requires_grad=True)
@@ -217,7 +232,7 @@ def test_by_default_it_samples_the_policy_itself_and_has_one_step_targets(
     noise = script.next_noise(last, args)
     close(noise.std(), 1, "exploration is wider or narrower than π", 0.02)
     close((noise * last).mean(), correlation, "the drift", 0.02)
-    assert {preset["n_step"] for preset in script.PRESETS.values()} == {1}
+    assert args.n_step == 1
 
 
 @scripts("sac")

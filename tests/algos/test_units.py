@@ -67,6 +67,28 @@ def test_a_flag_that_is_given_is_in_the_envs_units(script):
     close(weights[1][name], weights[0][name], "the flag is taken as a multiple of the scale")
 
 
+def play_raised(script, constant, **env_kwargs):
+    few = flags_of(script, update_epochs=1, num_minibatches=2, exploration_steps=40, n_step=2)
+    env_kwargs |= {"constant": constant, "box": needs_box(script)}
+    env = {"env_id": "toy_envs:Raised-v0", "env_kwargs": env_kwargs}
+    train(script, str(constant), total_timesteps=128, num_envs=4, **env, **few)
+    return script.load(str(constant))
+
+
+@scripts(*(name for name in ALL if name not in ("gail", "her", "maddpg")))
+def test_a_constant_in_the_rewards_of_equally_long_episodes_changes_only_the_values(script):
+    low, high = (play_raised(script, constant) for constant in (-32, 64))
+    obs = torch.randn(20, 3)
+    close(high.reward_scaler.scale, low.reward_scaler.scale, "the constant is in the scale", 0.02)
+    if high.reward_scaler.base:
+        values = [getattr(agent, "q_values", None) or agent.values for agent in (low, high)]
+        gaps = values[1](obs) - values[0](obs)
+        close(gaps, torch.full_like(gaps, 96 / (1 - high.reward_scaler.gamma)), "not c/(1-γ)", 0.3)
+    else:
+        for (name, weight), other in zip(low.named_parameters(), high.parameters(), strict=True):
+            close(weight, other, name, 1e-3)
+
+
 @pytest.mark.slow
 @scripts(*one_of("ppo", "a2c", "acktr", "acer"), *one_of(*VALUE))
 def test_a_small_gain_on_top_of_a_constant_reward_is_found(script):

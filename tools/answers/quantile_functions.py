@@ -54,7 +54,7 @@ class CosineEmbedding(Question):
 
 class ImplicitQuantiles(Question):
     """Multiply each state's features by self.embedding of each fraction. self.head turns
-    [..., features] into [..., actions, 1], in multiples of self.reward_scaler.scale. `fractions` is
+    [..., features] into [..., actions, 1], for self.reward_scaler.restore to scale. `fractions` is
     [batch, fractions], or [1, fractions] for all the states."""
 
     function = "Agent.quantiles"

@@ -76,8 +76,7 @@ class Envs:
         self.max_steps = getattr(self.vector.envs[0].spec, "max_episode_steps", 0) or 10_000
         self.num_envs, self.device = num_envs, args.device
 
-    def reset(self, seed: tuple[int, ...]) -> Tensor:
-        """Start new episodes. Two different seeds share no env's random stream."""
+    def reset(self, seed: tuple[int, ...]) -> Tensor:  # two seeds share no env's random stream
         seeds = np.random.default_rng(seed).integers(2**31, size=self.num_envs)
         obs, self.infos = self.vector.reset(seed=seeds if self.spec.pixels else seeds.tolist())
         self.returns = np.zeros(self.num_envs)

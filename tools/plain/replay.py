@@ -82,7 +82,7 @@ class Replay:
         self.block, self.kept, self.ready = np.empty(0), 0, False
 
     @classmethod
-    def from_flags(cls, envs: Envs, args: Any, **options: Any) -> Replay:
+    def from_flags(cls, envs: Envs, args: Any, offset: Any = 0, **options: Any) -> Replay:
         settings = {"capacity": args.buffer_size, "gamma": args.gamma, "n_step": args.n_step}
         settings |= {"alpha": args.per_alpha if args.per else 0.0, "device": envs.device}
         return cls(envs.spec, num_envs=envs.num_envs, **settings | options)
@@ -103,8 +103,7 @@ class Replay:
                 del recent[0]
         self.tree.put(np.arange(first, self.added) % self.capacity, self.max_priority**self.alpha)
 
-    def keep(self, obs: np.ndarray, skip: int = 0) -> Frames:
-        """Copy frames into a large block, since an array for each would fragment the memory."""
+    def keep(self, obs: np.ndarray, skip: int = 0) -> Frames:  # in blocks, or memory fragments
         frames = obs.reshape(self.stack, -1, *obs.shape[1:])[skip:]
         if self.kept + len(frames) > len(self.block):
             self.block, self.kept = np.empty((4096, *frames.shape[1:]), obs.dtype), 0

@@ -110,8 +110,7 @@ class Run(ExitStack, Generic[ArgsT]):
         saved = {"agent": weights, "spec": spec, "args": asdict(self.args), "step": self.step}
         torch.save(saved, self.folder / "checkpoint.pt")
 
-    def finish(self) -> dict[str, Any]:
-        """Save the agent, and evaluate it on envs of its own."""
+    def finish(self) -> dict[str, Any]:  # saves the agent, and evaluates it on envs of its own
         self.save()
         envs = self.make_envs(self.args, self.args.eval_episodes)
         scores = evaluate(self.agent.eval(), envs, self.args, seed=(self.args.seed, 1, self.step))

@@ -52,11 +52,13 @@ class Scaler(nn.Module):
 
 
 class RewardScaler(nn.Module):
-    """Divides by `scale`, a typical reward: the mean size of those that are not 0."""
+    """Divides by `scale`, a typical reward: the mean size of those that are not 0. No centring."""
 
-    def __init__(self, gamma: float = 0.0, *, by_returns: bool = False) -> None:
+    def __init__(self, gamma: float = 0.0, *, by_returns: bool = False, centre: str = "") -> None:
         super().__init__()
         self.scale, self.sums = nn.Buffer(torch.ones(())), np.zeros(2)
+        self.offset = torch.zeros(())
+        self.base = torch.zeros(())
         self.largest, self.count = nn.Buffer(torch.zeros(())), np.inf
         self.returns, self.by_returns = Returns(gamma), by_returns
 
@@ -72,6 +74,9 @@ class RewardScaler(nn.Module):
     def forward(self, rewards: Tensor) -> Tensor:
         return rewards / self.scale
 
+    def restore(self, outputs: Tensor) -> Tensor:
+        return outputs * self.scale
+
 
 class Returns:
     """The size of the discounted returns so far: their standard deviation, and the largest."""
@@ -79,8 +84,7 @@ class Returns:
     def __init__(self, gamma: float) -> None:
         self.gamma, self.running, self.sums, self.largest = gamma, np.zeros(1), np.zeros(3), 0.0
 
-    def update(self, rewards: Any, done: Any) -> None:
-        """Take in the envs' next step, [envs], or steps, [steps, envs]."""
+    def update(self, rewards: Any, done: Any) -> None:  # a step, [envs], or several, [steps, envs]
         rewards, done = np.atleast_2d(*(torch.as_tensor(x).cpu().numpy() for x in (rewards, done)))
         for reward, ended in zip(rewards, done, strict=True):
             returns = self.gamma * self.running + reward

@@ -70,8 +70,7 @@ class Run(ExitStack, Generic[ArgsT]):
     def compile_update(self, function: Any) -> Any:
         return function
 
-    def running(self) -> bool:
-        """Whether to go on. Logging and evaluation happen here, between two steps."""
+    def running(self) -> bool:  # whether to go on. It also logs and evaluates, between two steps
         before, self.last_step, every = self.last_step, self.step, self.args.eval_every
         if self.step // 1000 > before // 1000:
             self.log({"charts/SPS": self.step / (time.monotonic() - self.began)})

@@ -57,8 +57,7 @@ class RewardScaler(nn.Module):
     def __init__(self, gamma: float = 0.0, *, by_returns: bool = False, centre: str = "") -> None:
         super().__init__()
         self.scale, self.sums = nn.Buffer(torch.ones(())), np.zeros(2)
-        self.offset = torch.zeros(())
-        self.base = torch.zeros(())
+        self.offset = self.base = torch.zeros(())
         self.largest, self.count = nn.Buffer(torch.zeros(())), np.inf
         self.returns, self.by_returns = Returns(gamma), by_returns
 

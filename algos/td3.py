@@ -46,6 +46,7 @@ class Args(RunArgs):
     policy_noise: NonNegative = 0.2  # σ on the target's action, as if each ran from -1 to 1
     noise_clip: NonNegative = 0.5  # that noise is kept within plus and minus this
     policy_frequency: Few = PRESET  # critic updates for each move of the actor and the targets
+    agreement: bool = PRESET  # the critics learn most from transitions that they agree on
     gamma: Share = PRESET  # γ, the discount
     tau: Share = PRESET  # how far the target networks move each time
     per: bool = False  # prioritized replay: sample transitions with large errors more often
@@ -115,7 +116,9 @@ def critic_loss(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[
     """Both critics' squared errors against the same target, and each transition's priority."""
     targets = compute_targets(agent, target, batch, args)
     errors = targets[:, None] - agent.values(batch.obs, batch.actions)  # [batch, 2]
-    return (batch.weights * errors.square().sum(1)).mean(), errors.detach().abs().mean(1)
+    gaps = (errors[:, 0] - errors[:, 1]).detach().abs()  # |Q₁ - Q₂|, in which the target cancels
+    weights = batch.weights / (1 + 2 * args.agreement * (gaps / (gaps.mean() + 1e-20)).square())
+    return (weights * errors.square().sum(1)).mean(), errors.detach().abs().mean(1)
 
 
 def actor_loss(agent: Agent, batch: Batch) -> Tensor:
@@ -296,6 +299,7 @@ PRESETS = preset_table(
     precision=                ("auto",       "auto",       "float32"),
     eval_every=               (100_000,      100_000,      50_000),
     policy_frequency=         (2,            2,            2),
+    agreement=                (True,         False,        False),
     gamma=                    (0.99,         0.99,         0.99),
     tau=                      (0.06,         0.02,         5e-3),
     n_step=                   (2,            5,            1),

@@ -7,7 +7,6 @@ Paper: Barto, Sutton and Anderson 1983, "Neuronlike adaptive elements that can s
 learning control problems". The name and Adam's settings are the Autonomous Learning Library's.
 
     python algos/vac.py --env-id CartPole-v1
-    python algos/vac.py --env-id Acrobot-v1
 
 Differs from vpg.py in: Args, Agent, Batch, compute_targets, compute_loss, update, train,
 make_optimizers.

@@ -7,7 +7,6 @@ Paper: Williams 1992, "Simple statistical gradient-following algorithms for conn
 reinforcement learning".
 
     python algos/vpg.py --env-id CartPole-v1
-    python algos/vpg.py --env-id Acrobot-v1
 
 Differs from vqn.py in: Agent.act, Batch, compute_targets, compute_loss, collect, train.
 """

@@ -13,7 +13,6 @@ from helpers import (
     TWINS,
     checkpoint,
     close,
-    flags_of,
     make_agent,
     make_args,
     mostly_slow,
@@ -136,7 +135,7 @@ def test_each_number_of_each_target_action_has_its_own_noise(script):
 
 @scripts(*TWINS)
 def test_both_critics_learn_one_target_and_start_apart(script, monkeypatch):
-    agent, args = make_agent(script, BOX_VECTORS, **flags_of(script, agreement=False))
+    agent, args = make_agent(script, BOX_VECTORS, agreement=False)
     batch = random_batch(BOX_VECTORS, 3)._replace(weights=tensor([1.0, 0, 0.5]))
     first, second = agent.values(batch.obs, batch.actions).T
     assert not torch.isclose(first, second).any()
@@ -190,7 +189,7 @@ def test_the_soft_target_pays_for_entropy_under_the_online_policy(script):
     close(script.compute_targets(agent, target, steps(), args), [4.78], "the entropy's sign")
 
 
-@scripts("sac")
+@scripts(*TWINS)
 @pytest.mark.parametrize("agreement, weights", [(True, [1, 1 / 9]), (False, [1, 1])])
 def test_the_critics_agreement_and_not_the_target_weighs_a_transition(
     script, agreement, weights, monkeypatch

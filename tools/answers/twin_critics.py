@@ -93,13 +93,13 @@ class SmoothedTargets(Question):
 
 class TwinLoss(CriticLoss):
     """Return the mean of batch.weights times the sum of the two squared errors, and the mean of
-    each transition's two absolute errors."""
+    each transition's two absolute errors. The weights of args.agreement are not checked."""
 
     given, needs = networks(2) | REPLAYED | WEIGHTS | {"noise_clip": 0.5}, ("compute_targets",)
     mistakes = causes("unweighted", "summed", "signed", "broadcast")
 
     def call(self, script: Any, x: Inputs) -> Any:
-        return script.critic_loss(*continuous_inputs(script, x, policy_noise=1e-9))
+        return script.critic_loss(*continuous_inputs(script, x, policy_noise=1e-9, agreement=False))
 
     def target(self, x: Inputs, i: int, critic: int, slip: str) -> Tensor:
         return SmoothedTargets().target(x, i, 0.0, "")

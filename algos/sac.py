@@ -7,8 +7,8 @@ Paper: Haarnoja et al. 2018, "Soft actor-critic algorithms and applications".
 
     python algos/sac.py --env-id Pendulum-v1
 
-Differs from td3.py in: Agent.act, compute_targets, actor_loss, update, next_noise, explore,
-train, make_optimizers, check_flags.
+Differs from td3.py in: Args.gamma, Args.n_step, Agent.act, compute_targets, actor_loss, update,
+next_noise, explore, train, make_optimizers, check_flags.
 """
 
 import copy

@@ -78,7 +78,7 @@ class Agent(nn.Module):
         super().__init__()
         self.spec, tiny, nature = spec, args.network == "tiny", args.network == "nature"
         self.scaler = Scaler(spec, halve=tiny, standardise=not nature)
-        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # which keeps the largest
+        self.reward_scaler = RewardScaler(args.gamma, centre="values")  # sets the grid
         self.torso, size = make_torso(self.scaler, args)
         self.head = Head(size, spec.num_actions, args.n_atoms, args)
         self.places = nn.Buffer(torch.linspace(0, 1, args.n_atoms), persistent=False)

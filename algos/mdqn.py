@@ -358,7 +358,7 @@ PRESETS = preset_table(
     optimizer_eps=            (1e-5,         1e-8,         3.125e-4,     2e-5),
     learning_rate=            (2e-3,         1e-3,         5e-5,         5e-4),
     lr_schedule=              ("cosine",     "linear",     "constant",   "constant"),
-    weight_decay=             (0.0,          0.05,         0.0,          0.0),
+    weight_decay=             (0.1,          0.05,         0.0,          0.0),
 )  # fmt: skip
 
 

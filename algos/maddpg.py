@@ -71,7 +71,7 @@ class Agent(nn.Module):
     def __init__(self, spec: Spec, args: Args) -> None:
         super().__init__()
         self.spec, self.scaler = spec, Scaler(spec)
-        self.reward_scaler = RewardScaler()  # the critic works in multiples of a typical reward
+        self.reward_scaler = RewardScaler(centre="rewards")  # the critics' units
         self.independent, self.shared = args.independent, int(spec.time_feature)
         team = spec.extras.get("team") or ((spec.obs_shape[0] - self.shared, spec.num_actions),)
         self.obs_sizes, self.action_sizes = zip(*team, strict=True)
@@ -134,9 +134,10 @@ def gumbel_softmax(logits: Tensor, choices: list[int]) -> Tensor:
     return torch.cat([F.gumbel_softmax(x, hard=True) for x in logits.split(choices, dim=1)], dim=1)
 
 
-def own_returns(batch: Batch, steps: Steps, gamma: float) -> Batch:
+def own_returns(batch: Batch, steps: Steps, gamma: float, offset: Tensor | float = 0.0) -> Batch:
     """Each agent's n-step reward and discount, [batch, agents], in place of the team's mean."""
     rewards, alive = steps.extras["team_outcomes"].unbind(2)  # [n, batch, agents]
+    rewards = rewards - offset  # as the replay does to the team's mean
     returns, discounts = rewards[-1], gamma * alive[-1]
     for t in reversed(range(len(rewards) - 1)):
         runs_on, discount = steps.runs_on[t, :, None] > 0, gamma * alive[t]
@@ -226,7 +227,8 @@ def train(args: Args) -> dict[str, Any]:
         team = envs.spec.extras.get("team", ())
         extras = {"team_outcomes": (2, len(team))} if team else {}  # the rewards, and who is alive
         as_floats = replace(envs.spec, discrete=False)  # it keeps a discrete action one-hot
-        replay = Replay.from_flags(envs, args, spec=as_floats, extras=extras)
+        offset = agent.reward_scaler.offset
+        replay = Replay.from_flags(envs, args, spec=as_floats, extras=extras, offset=offset)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
         noise = torch.zeros(args.num_envs, envs.spec.num_actions, device=run.device)
 
@@ -234,7 +236,7 @@ def train(args: Args) -> dict[str, Any]:
         def learn(beta: float) -> dict[str, Tensor]:
             batch = replay.sample(args.batch_size, beta=beta)
             if team:
-                batch = own_returns(batch, replay.steps_from(batch.indices), args.gamma)
+                batch = own_returns(batch, replay.steps_from(batch.indices), args.gamma, offset)
             priorities, metrics = update(agent, target, optimizers, batch, args)
             replay.update_priorities(batch.indices, priorities)
             move_target(target, agent, args.tau)
@@ -255,7 +257,8 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step, **{name: team_outcomes(step) for name in extras})
-            agent.reward_scaler.update(team_outcomes(step)[:, 0] if team else step.reward)
+            rewards, alive = team_outcomes(step).transpose(1, 2, 0) if team else (step.reward, 1)
+            agent.reward_scaler.update(rewards.ravel(), (step.done | (alive == 0)).ravel())
             run.record(step)
             obs = step.obs
             noise[step.done.nonzero()[0]] = 0  # a new episode inherits no drift

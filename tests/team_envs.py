@@ -40,6 +40,9 @@ class Rivals(ParallelEnv):
 
     possible_agents, metadata = ["a", "b"], {}
 
+    def __init__(self, constant=0):
+        self.constant = constant
+
     def observation_space(self, agent):
         return Box(-1, 1, (1,))
 
@@ -54,6 +57,7 @@ class Rivals(ParallelEnv):
         miss_a, miss_b = abs(actions["a"] - self.cues["a"]), abs(actions["b"] + self.cues["b"])
         self.agents = []  # each gains twice what the other loses, so the mean would mislead both
         rewards = {"a": 2 * miss_b - miss_a, "b": 2 * miss_a - miss_b}
+        rewards = {agent: reward + self.constant for agent, reward in rewards.items()}
         return self.cues, rewards, {"a": True, "b": True}, {}, {}
 
 

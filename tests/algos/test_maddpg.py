@@ -127,8 +127,10 @@ def test_each_agent_has_its_own_n_step_return_and_its_own_end(script):
 
 
 @scripts("maddpg")
-def test_each_agent_follows_its_own_reward(script):
+@pytest.mark.parametrize("constant", [0, 1000])
+def test_each_agent_follows_its_own_reward(script, constant):
     flags = {"total_timesteps": 4000, "num_envs": 16, "train_frequency": 16, "batch_size": 64}
+    flags["env_kwargs"] = {"constant": constant}
     train(script, env_id="team_envs:Rivals", hidden_size=32, actor_learning_rate=3e-3, **flags)
     actions = script.load("run").act(torch.tensor([[0.5, 0.5], [-0.5, 0.5]]))
     close(actions, [[0.5, -0.5], [-0.5, -0.5]], "the team's mean reward is learned", 0.2)

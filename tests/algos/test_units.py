@@ -75,7 +75,7 @@ def play_raised(script, constant, **env_kwargs):
     return script.load(str(constant))
 
 
-@scripts(*(name for name in ALL if name not in ("gail", "her", "maddpg")))
+@scripts(*(name for name in ALL if name not in ("gail", "her")))
 def test_a_constant_in_the_rewards_of_equally_long_episodes_changes_only_the_values(script):
     low, high = (play_raised(script, constant) for constant in (-32, 64))
     obs = torch.randn(20, 3)

@@ -134,7 +134,7 @@ def gumbel_softmax(logits: Tensor, choices: list[int]) -> Tensor:
     return torch.cat([F.gumbel_softmax(x, hard=True) for x in logits.split(choices, dim=1)], dim=1)
 
 
-def own_returns(batch: Batch, steps: Steps, gamma: float, offset: Tensor | float = 0.0) -> Batch:
+def own_returns(batch: Batch, steps: Steps, gamma: float, offset: Tensor) -> Batch:
     """Each agent's n-step reward and discount, [batch, agents], in place of the team's mean."""
     rewards, alive = steps.extras["team_outcomes"].unbind(2)  # [n, batch, agents]
     rewards = rewards - offset  # as the replay does to the team's mean
@@ -257,6 +257,7 @@ def train(args: Args) -> dict[str, Any]:
 
             step = envs.recv()
             replay.add(obs, actions, step, **{name: team_outcomes(step) for name in extras})
+            # To the scaler, each agent is an env, whose episode also ends if that agent dies.
             rewards, alive = team_outcomes(step).transpose(1, 2, 0) if team else (step.reward, 1)
             agent.reward_scaler.update(rewards.ravel(), (step.done | (alive == 0)).ravel())
             run.record(step)

@@ -92,7 +92,7 @@ def test_an_agents_return_stops_at_its_death_and_everyones_at_a_time_limit(
     rewards, alive = tensor([[1.0, 2, 4], [10, 20, 40]]).T, tensor([first_alive, [1.0] * 3]).T
     extras = {"team_outcomes": torch.stack([rewards, alive], 1)[:, None]}
     steps = Steps(None, None, None, None, tensor(runs_on)[:, None], extras)
-    batch = script.own_returns(random_batch(TEAM, 1), steps, 0.5)
+    batch = script.own_returns(random_batch(TEAM, 1), steps, 0.5, tensor(0.0))
     close(batch.rewards, [returns], "a return runs on past an end")
     close(batch.discounts, [discounts], "the discount ignores a short window, or a death")
 
@@ -120,7 +120,7 @@ def test_each_agent_has_its_own_n_step_return_and_its_own_end(script):
         obs = steps[-1].obs
     assert steps[3].done and not steps[3].terminal and steps[3].episode_return == (2 + 40) / 2
     batch = replay.sample(200)
-    batch = script.own_returns(batch, replay.steps_from(batch.indices), 0.5)
+    batch = script.own_returns(batch, replay.steps_from(batch.indices), 0.5, tensor(0.0))
     rows = torch.cat([batch.obs[:, 1:2], batch.rewards, batch.discounts], 1).unique(dim=0)
     expected = [[0, 1.5, 15, 0, 0.25], [1, 1, 15, 0, 0.25], [2, 0, 15, 0, 0.25], [3, 0, 10, 0, 0.5]]
     close(rows, expected, "the agents' rewards or ends are mixed")

@@ -1,8 +1,7 @@
 """DQN: deep Q-learning at the scale of Atari.
 
-vdqn.py has the two ideas. This file adds what Atari needs: a replay that stores each frame once,
-the Huber loss, and tuned networks. Five later extensions are flags, in any mix: --double,
---dueling, --noisy, --per and --n-step.
+vdqn.py has the two ideas. This file adds what Atari needs: convolutions, stacked frames and the
+Huber loss. Five extensions are flags, in any mix: --double, --dueling, --noisy, --per and --n-step.
 
 Paper: Mnih et al. 2015, "Human-level control through deep reinforcement learning".
 
@@ -59,6 +58,7 @@ class Args(RunArgs):
     eval_epsilon: Resumable[Share] = PRESET  # ε in evaluation
     buffer_size: Count = PRESET  # transitions that each process's replay holds
     buffer_device: Resumable[Literal["auto", "cpu"]] = "auto"  # auto keeps the replay on --device
+    recency_steps: Whole = PRESET  # a transition this old is sampled half as often; 0 is off
     batch_size: BatchSize = PRESET  # transitions that each process samples for an update
     learning_starts: Whole = PRESET  # steps of random play before the first update
     train_frequency: Interval = PRESET  # steps between updates; 0.5 is two updates a step
@@ -333,14 +333,15 @@ PRESETS = preset_table(
     eval_every=               (50_000,       300_000,      250_000,      500_000),
     kappa=                    (None,         None,         1.0,          1.0),
     gamma=                    (0.99,         0.97,         0.99,         0.99),
-    target_network_frequency= (96,           1200,         10_000,       32_000),
+    target_network_frequency= (96,           320,          10_000,       8000),
     per_alpha=                (0.5,          0.5,          0.6,          0.5),
-    end_e=                    (0.05,         0.01,         0.1,          0.01),
-    exploration_steps=        (30_000,       25_000,       1_000_000,    1_000_000),
+    end_e=                    (0.05,         0.02,         0.1,          0.01),
+    exploration_steps=        (30_000,       25_000,       1_000_000,    250_000),
     eval_epsilon=             (0.0,          1e-3,         0.05,         1e-3),
     buffer_size=              (100_000,      400_000,      1_000_000,    1_000_000),
+    recency_steps=            (0,            8000,         0,            0),
     batch_size=               (128,          64,           32,           512),
-    learning_starts=          (2000,         5000,         50_000,       100_000),
+    learning_starts=          (2000,         5000,         50_000,       20_000),
     train_frequency=          (16,           16,           4,            64),
     optimizer=                ("adam",       "adam",       "rmsprop",    "adam"),
     optimizer_eps=            (1e-5,         1e-8,         3.125e-3,     2e-5),

@@ -1,8 +1,7 @@
 """FQF: learn the return's quantile function, and also which fractions to look at.
 
-iqn.py samples its fractions at random. Here a second network proposes them for each state, and is
-trained to bring the staircase that they make as close as it can, in Wasserstein distance, to the
-quantile function. A transition's priority is its quantile loss.
+iqn.py samples its fractions at random. Here a second network learns to place them, for each state,
+so that their staircase fits the quantile function. A transition's priority is its quantile loss.
 
 Paper: Yang et al. 2019, "Fully parameterized quantile function for distributional reinforcement
 learning".
@@ -69,6 +68,7 @@ class Args(RunArgs):
     eval_epsilon: Resumable[Share] = PRESET  # ε in evaluation
     buffer_size: Count = PRESET  # transitions that each process's replay holds
     buffer_device: Resumable[Literal["auto", "cpu"]] = "auto"  # auto keeps the replay on --device
+    recency_steps: Whole = PRESET  # a transition this old is sampled half as often; 0 is off
     batch_size: BatchSize = PRESET  # transitions that each process samples for an update
     learning_starts: Whole = PRESET  # steps of random play before the first update
     train_frequency: Interval = PRESET  # steps between updates; 0.5 is two updates a step
@@ -140,7 +140,7 @@ def make_fractions(logits: Tensor) -> Fractions:
 
 @torch.no_grad()
 def compute_targets(agent: Agent, target: Agent, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
-    """r + γ Z(s', a*), as returns and their probabilities, each [batch, targets]."""
+    """r + γ Z(s', a*), and the probabilities that all actions share, each [batch, targets]."""
     returns, probabilities = target.distribution(batch.next_obs)  # [batch, actions, atoms]
     next_values = target.scaler.mask(expectation(returns, probabilities), batch.next_obs)
     if args.munchausen:  # mdqn.py's targets, which a first reading can skip
@@ -151,8 +151,7 @@ def compute_targets(agent: Agent, target: Agent, batch: Batch, args: Args) -> tu
     else:
         best = agent.greedy(batch.next_obs) if args.double else next_values.argmax(1)
         rewards, next_returns = batch.rewards, pick(returns, best)
-    widths = probabilities[:, 0]  # which all of a state's actions share
-    return rewards[:, None] + batch.discounts[:, None] * next_returns, widths
+    return rewards[:, None] + batch.discounts[:, None] * next_returns, probabilities[:, 0]
 
 
 def quantile_loss(
@@ -454,14 +453,15 @@ PRESETS = preset_table(
     num_cosines=              (4,            4,            64,           64),
     kappa=                    (None,         None,         1.0,          None),
     gamma=                    (0.99,         0.97,         0.99,         0.99),
-    target_network_frequency= (96,           1200,         10_000,       32_000),
+    target_network_frequency= (96,           320,          10_000,       8000),
     per_alpha=                (0.5,          0.5,          0.6,          0.5),
-    end_e=                    (0.05,         0.01,         0.01,         0.01),
-    exploration_steps=        (30_000,       25_000,       1_000_000,    1_000_000),
+    end_e=                    (0.05,         0.02,         0.01,         0.01),
+    exploration_steps=        (30_000,       25_000,       1_000_000,    250_000),
     eval_epsilon=             (0.0,          1e-3,         1e-3,         1e-3),
     buffer_size=              (100_000,      400_000,      1_000_000,    1_000_000),
+    recency_steps=            (0,            8000,         0,            0),
     batch_size=               (96,           64,           32,           512),
-    learning_starts=          (2000,         5000,         50_000,       100_000),
+    learning_starts=          (2000,         5000,         50_000,       20_000),
     train_frequency=          (16,           16,           4,            64),
     optimizer=                ("adam",       "adam",       "adam",       "adam"),
     optimizer_eps=            (1e-5,         1e-8,         3.125e-4,     2e-5),

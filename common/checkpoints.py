@@ -38,14 +38,11 @@ def explaining_writes(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside `path` and swap at the end, so that a crash leaves the old file whole.
-
-    A link in either place is replaced, and never written through.
-    """
+    """Write beside `path` and swap at the end, so that a crash leaves the old file whole."""
     partial = path.with_name(path.name + ".partial")
     try:
         with explaining_writes(path):
-            partial.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)  # a link in either place is never written through
             with partial.open("xb") as file:
                 yield file
                 file.flush()

@@ -60,6 +60,7 @@ class Replay:
         gamma: float,
         n_step: int = 1,
         alpha: float = 0.0,  # steps are sampled in proportion to priority ** alpha
+        recency: int = 0,  # and, unless this is 0, to 1 / (recency + their block's age in steps)
         device: torch.device | str = "cpu",
         storage_device: torch.device | str | None = None,
         shrink: Callable[[Tensor], Tensor] | None = None,  # images are stored as this makes them
@@ -70,7 +71,7 @@ class Replay:
         blank = torch.zeros(1, *spec.obs_shape, dtype=torch.uint8, device=device)
         shape: tuple[int, ...] = self._shrink(blank).shape[1:]
         self._spec, self._envs, self._n_step, self._alpha = spec, num_envs, n_step, alpha
-        self._device, self._offset = torch.device(device), offset
+        self._device, self._offset, self._recency = torch.device(device), offset, recency
         self._size = size = math.ceil(capacity / num_envs) * num_envs
         frame_shape = shape[1:] if spec.stack > 1 else shape
         self._store = store = torch.device(storage_device or device)
@@ -101,7 +102,7 @@ class Replay:
         self._masses = torch.zeros(math.ceil(size / _BLOCK), _BLOCK, device=store)
         self._block_masses = torch.zeros(len(self._masses), device=store)
         self._max_mass = torch.ones((), device=store)
-        self._newest = torch.zeros((), dtype=torch.long, device=store)  # a slot that has mass
+        self._newest = torch.zeros((), dtype=torch.long, device=store)  # of the slots with mass
         self._window = torch.arange(n_step, device=store) * num_envs
         self._lags = torch.arange(spec.stack - 1, -1, -1, device=store)
         self._powers = (gamma ** torch.arange(n_step + 1.0)).to(store)
@@ -116,11 +117,12 @@ class Replay:
 
     @classmethod
     def from_flags(cls, envs: Envs, args: Any, **options: Any) -> Self:
-        """For `envs`, by --buffer-size, --buffer-device, --gamma, --n-step and --per."""
+        """For `envs`, by --buffer-size, --buffer-device, --gamma, --n-step, --per and so on."""
         own = {"capacity": args.buffer_size, "num_envs": envs.num_envs, "gamma": args.gamma}
         own |= {"n_step": args.n_step, "alpha": args.per_alpha if args.per else 0.0}
         own |= {"spec": envs.spec, "storage_device": "cpu" if args.buffer_device == "cpu" else None}
-        return cls(device=envs.device, **own | options)
+        own |= {"device": envs.device, "recency": getattr(args, "recency_steps", 0)}
+        return cls(**own | options)
 
     @property
     def ready(self) -> bool:
@@ -247,7 +249,7 @@ class Replay:
         completed = (heads - self._n_step * self._envs) % self._size
         usable = self._has_step[completed]
         if usable.any():
-            self._newest.fill_(int(completed[usable][0]))
+            self._newest.fill_(int(completed[usable][heads[usable].argmax()]))
         changed = np.concatenate([lost, completed])
         live = np.concatenate([np.zeros_like(usable), usable]).astype(np.float32)
         self._masses.view(-1)[self._put(changed)] = self._put(live) * self._max_mass
@@ -261,6 +263,9 @@ class Replay:
         """Slots sampled in proportion to their masses, and those masses."""
         block_picks, slot_picks = torch.rand(2, count, device=self._store)
         totals = self._block_masses.cumsum(0)
+        if self._recency:
+            ages = self._newest // _BLOCK - torch.arange(len(totals), device=self._store)
+            totals = (self._block_masses / (self._recency + ages % len(totals) * _BLOCK)).cumsum(0)
         blocks = torch.searchsorted(totals[:-1], block_picks * totals[-1], right=True)
         totals = self._masses.index_select(0, blocks).cumsum(1)  # [count, block]
         within = torch.searchsorted(totals, slot_picks[:, None] * totals[:, -1:], right=True)

@@ -58,8 +58,5 @@ def describe_space(space: Any) -> list[Any]:
 
 
 def channels_last(frames: Tensor) -> Tensor:
-    """The same [batch, channels, H, W] images, in the layout that convolutions run fastest on.
-
-    Stacking bytes is several times faster than `Tensor.contiguous(memory_format=...)`.
-    """
-    return torch.stack(frames.unbind(1), dim=-1).permute(0, 3, 1, 2)
+    """The same [batch, channels, H, W] images, in the layout that convolutions run fastest on."""
+    return torch.stack(frames.unbind(1), dim=-1).permute(0, 3, 1, 2)  # faster than `contiguous`

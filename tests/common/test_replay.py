@@ -103,6 +103,17 @@ def test_draws_are_proportional_across_blocks():
     assert drawn.shape == (300,) and drawn.min() > 0
 
 
+@pytest.mark.parametrize(
+    "steps, ages", [(384, [256, 128, 0]), (768, [128, 0, 384, 256])], ids=["filling", "wrapped"]
+)
+def test_with_recency_a_blocks_share_falls_with_its_age_and_no_weight_undoes_that(steps, ages):
+    replay = filled([0] * steps, capacity=512, recency=128, alpha=0.5)
+    shares = 1 / (128 + tensor(ages))
+    sampled = frequencies(replay, 512).view(4, 128).sum(1)[: len(ages)]
+    assert (sampled - shares / shares.sum()).abs().max() < 0.01
+    assert replay.sample(64).weights.tolist() == [1] * 64
+
+
 def test_totals_do_not_drift():
     replay = filled([0] * 2, alpha=1.0)
     for priority in (1e8, 0.0):
@@ -260,9 +271,9 @@ def test_frames_are_stored_once_and_saved_without_a_second_copy():
     for _ in range(100):
         replay.add(obs, torch.zeros(100, dtype=torch.long), make_step(obs, obs, no, no, no))
     assert sum(table.nbytes for table in replay.tables().values()) < 10_000 * 7300
-    tracemalloc.start()  # sees numpy and zlib; the profiler sees torch
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with torch.profiler.profile(profile_memory=True) as profile:  # whose start may import much
+        tracemalloc.start()  # sees numpy and zlib; the profiler sees torch
         replay.state_dict()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
     assert peak + max(event.cpu_memory_usage for event in profile.events()) < 10e6

@@ -111,6 +111,13 @@ def test_the_fast_replay_has_the_textbooks_priorities_and_weights(alpha, beta):
         assert_close(batch.weights, (chances.min() / chances[ids]) ** beta)
 
 
+def test_both_replays_favour_recent_transitions_as_one_over_recency_plus_age():
+    count = 400 * ENVS
+    for replay in filled(VECTORS, 400, capacity=2 * count, plain_capacity=count, recency=count):
+        newer = (replay.sample(8000).extras["id"] >= count / 2).float().mean()
+        assert abs(newer - np.log(1.5) / np.log(2)) < 0.025  # the integrals of 1 / (1 + age)
+
+
 def test_the_plain_replay_keeps_the_latest_transitions_and_each_frame_once():
     plain = filled(STACKS, 40, plain_capacity=30)[1]
     assert rows_by_id(plain.sample(1000)).keys() == set(range(90, 120))

@@ -60,9 +60,7 @@ def to_inputs(obs: Any, spec: Spec, device: str = "cpu") -> Tensor:
     return torch.as_tensor(inputs, device=device)
 
 
-class Envs:
-    """Copies of a Gymnasium env. Each one resets within the step that ends its episode."""
-
+class Envs:  # copies of a Gymnasium env. Each one resets within the step that ends its episode
     def __init__(self, args: RunArgs, num_envs: int) -> None:
         require(args.terminal_on_life_loss is not True, "--terminal-on-life-loss is for Atari")
         try:

@@ -69,6 +69,7 @@ class Replay:
         gamma: float,
         n_step: int = 1,
         alpha: float = 0.0,  # transitions are sampled in proportion to priority ** alpha
+        recency: int = 0,  # and, unless this is 0, to 1 / (recency + their age)
         device: torch.device | str = "cpu",  # of the batches
         shrink: Any = lambda obs: obs,  # from a batch of observations to what is stored of them
         extras: Any = (),  # the names of a script's own fields
@@ -79,12 +80,13 @@ class Replay:
         self.added, self.tree, self.max_priority = 0, SumTree(capacity), 1.0
         self.recent: list[list[Transition]] = [[] for _ in range(num_envs)]  # under n single steps
         self.current: list[Frames] = [()] * num_envs  # each env's observation, within an episode
-        self.block, self.kept, self.ready = np.empty(0), 0, False
+        self.block, self.kept, self.ready, self.recency = np.empty(0), 0, False, recency
 
     @classmethod
     def from_flags(cls, envs: Envs, args: Any, offset: Any = 0, **options: Any) -> Replay:
         settings = {"capacity": args.buffer_size, "gamma": args.gamma, "n_step": args.n_step}
         settings |= {"alpha": args.per_alpha if args.per else 0.0, "device": envs.device}
+        settings |= {"recency": getattr(args, "recency_steps", 0)}
         return cls(envs.spec, num_envs=envs.num_envs, **settings | options)
 
     def add(self, obs: Tensor, actions: Tensor, step: Step, **extras: Any) -> None:
@@ -111,20 +113,21 @@ class Replay:
         self.block[first : self.kept] = frames
         return tuple((self.block, row) for row in range(first, self.kept))
 
-    def joined(self, steps: list[Transition]) -> Transition:
-        """Consecutive steps as one, whose reward is r₀ + γ r₁ + γ² r₂ + ..."""
-        reward, discount = 0.0, 1.0
+    def joined(self, steps: list[Transition]) -> Transition:  # consecutive steps as one
+        reward, discount = 0.0, 1.0  # the reward becomes r₀ + γ r₁ + γ² r₂ + ...
         for step in steps:
             reward, discount = reward + discount * step.reward, discount * step.discount
         return steps[0]._replace(reward=reward, discount=discount, next_obs=steps[-1].next_obs)
 
     def sample(self, batch_size: int, *, beta: float = 1.0) -> Batch:
         """Sample with replacement. `beta` is how fully the weights undo the priorities' bias."""
-        indices = self.tree.sample(batch_size)
+        indices = self.tree.sample(batch_size * (16 if self.recency else 1))
+        if self.recency:  # of those many, keep the newer ones more often
+            ages = torch.tensor((self.added - 1 - indices) % self.capacity)
+            indices = indices[(1 / (self.recency + ages)).multinomial(batch_size, True).numpy()]
         rows = [self.transitions[index] for index in indices.tolist()]
         obs, actions, rewards, discounts, next_obs, extras = zip(*rows, strict=True)
-        chances = self.tree.leaves[indices]  # up to a factor, which the weights divide out
-        weights = ((chances.min() / chances) ** beta).tolist()
+        weights = ((self.tree.leaves[indices].min() / self.tree.leaves[indices]) ** beta).tolist()
         both = [np.concatenate([block[row] for block, row in frames]) for frames in obs + next_obs]
         stacks, next_stacks = np.split(np.array(both), 2)
         columns = stacks, actions, rewards, discounts, next_stacks, weights, indices

@@ -55,15 +55,14 @@ class Run(ExitStack, Generic[ArgsT]):
     def progress(self) -> float:
         return min(1.0, self.step / self.args.total_timesteps)
 
-    def start(self, *, agent: nn.Module, **_: Any) -> Tensor:
-        """Make the run's folder, and return the first observations. Only `agent` is saved."""
+    def start(self, *, agent: nn.Module, **_: Any) -> Tensor:  # the first observations
         args: Any = self.args
         name = f"{args.env_id}__{args.algo}__{args.seed}__{time.time_ns()}"
         self.folder = Path(args.run_dir or "runs/" + name.replace("/", "-").replace(":", "-"))
         require(not self.folder.exists(), f"{self.folder} exists: choose a new --run-dir")
         self.agent, self.began = agent, time.monotonic()
         self.writer = self.enter_context(SummaryWriter(self.folder))
-        self.callback(self.save)  # however the `with` block ends: by Ctrl-C too
+        self.callback(self.save)  # the agent alone, however the `with` block ends: by Ctrl-C too
         print(f"{args.algo} on {args.env_id}, {self.device}: tensorboard --logdir {self.folder}")
         return self.envs.reset((args.seed, 0))
 

@@ -21,8 +21,7 @@ class Scaler(nn.Module):
         self.batches = nn.Buffer(torch.zeros(()))
         self.mean, self.variance = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
 
-    def shrink(self, frames: Tensor) -> Tensor:
-        """With `halve`, 84×84 frames become the mean of each 2×2. A replay may store them so."""
+    def shrink(self, frames: Tensor) -> Tensor:  # with `halve`, to the mean of each 2×2 pixels
         if not self.halves or frames.shape[-1] == self.shape[-1]:
             return frames
         rows = frames[:, :, 0::2] // 4 + frames[:, :, 1::2] // 4  # quarters, to fit in a byte

@@ -102,7 +102,7 @@ class Replay:
         self._masses = torch.zeros(math.ceil(size / _BLOCK), _BLOCK, device=store)
         self._block_masses = torch.zeros(len(self._masses), device=store)
         self._max_mass = torch.ones((), device=store)
-        self._newest = torch.zeros((), dtype=torch.long, device=store)  # of the slots with mass
+        self._newest = torch.zeros((), dtype=torch.long, device=store)  # the newest slot with mass
         self._window = torch.arange(n_step, device=store) * num_envs
         self._lags = torch.arange(spec.stack - 1, -1, -1, device=store)
         self._powers = (gamma ** torch.arange(n_step + 1.0)).to(store)
@@ -117,7 +117,7 @@ class Replay:
 
     @classmethod
     def from_flags(cls, envs: Envs, args: Any, **options: Any) -> Self:
-        """For `envs`, by --buffer-size, --buffer-device, --gamma, --n-step, --per and so on."""
+        """For `envs`, by the --buffer flags, --gamma, --n-step, --per and any --recency-steps."""
         own = {"capacity": args.buffer_size, "num_envs": envs.num_envs, "gamma": args.gamma}
         own |= {"n_step": args.n_step, "alpha": args.per_alpha if args.per else 0.0}
         own |= {"spec": envs.spec, "storage_device": "cpu" if args.buffer_device == "cpu" else None}

@@ -87,6 +87,7 @@ def test_a_value_that_moves_outside_the_graph_is_noticed(kind, graphs, monkeypat
 @scripts("dqn")
 def test_a_run_through_the_real_compiler_learns_the_same(script):
     images = {"env_id": "toy_envs:Random-v0", "env_kwargs": {"kind": "image", "shape": [3, 40, 50]}}
+    images["precision"] = "float32"  # a fused kernel skips roundings that bfloat16 layers make
     assert_learns_the_same(script, **images, per=True, n_step=3, lr_schedule="linear")
 
 

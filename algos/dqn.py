@@ -58,7 +58,7 @@ class Args(RunArgs):
     eval_epsilon: Resumable[Share] = PRESET  # ε in evaluation
     buffer_size: Count = PRESET  # transitions that each process's replay holds
     buffer_device: Resumable[Literal["auto", "cpu"]] = "auto"  # auto keeps the replay on --device
-    recency_steps: Whole = PRESET  # a transition this old is sampled half as often; 0 is off
+    recency_steps: Whole = PRESET  # for this many first steps, sample newer transitions more often
     batch_size: BatchSize = PRESET  # transitions that each process samples for an update
     learning_starts: Whole = PRESET  # steps of random play before the first update
     train_frequency: Interval = PRESET  # steps between updates; 0.5 is two updates a step
@@ -339,7 +339,7 @@ PRESETS = preset_table(
     exploration_steps=        (30_000,       25_000,       1_000_000,    250_000),
     eval_epsilon=             (0.0,          1e-3,         0.05,         1e-3),
     buffer_size=              (100_000,      400_000,      1_000_000,    1_000_000),
-    recency_steps=            (0,            8000,         0,            0),
+    recency_steps=            (0,            320_000,      0,            0),
     batch_size=               (128,          64,           32,           512),
     learning_starts=          (2000,         5000,         50_000,       20_000),
     train_frequency=          (16,           16,           4,            64),

@@ -60,7 +60,7 @@ class Replay:
         gamma: float,
         n_step: int = 1,
         alpha: float = 0.0,  # steps are sampled in proportion to priority ** alpha
-        recency: int = 0,  # and, unless this is 0, to 1 / (recency + their block's age in steps)
+        recency: int = 0,  # and, until this many are stored, to 1 / (recency / 40 + their age)
         device: torch.device | str = "cpu",
         storage_device: torch.device | str | None = None,
         shrink: Callable[[Tensor], Tensor] | None = None,  # images are stored as this makes them
@@ -102,7 +102,7 @@ class Replay:
         self._masses = torch.zeros(math.ceil(size / _BLOCK), _BLOCK, device=store)
         self._block_masses = torch.zeros(len(self._masses), device=store)
         self._max_mass = torch.ones((), device=store)
-        self._newest = torch.zeros((), dtype=torch.long, device=store)  # the newest slot with mass
+        self._newest = torch.zeros((), dtype=torch.long, device=store)  # with mass, before wrapping
         self._window = torch.arange(n_step, device=store) * num_envs
         self._lags = torch.arange(spec.stack - 1, -1, -1, device=store)
         self._powers = (gamma ** torch.arange(n_step + 1.0)).to(store)
@@ -249,7 +249,7 @@ class Replay:
         completed = (heads - self._n_step * self._envs) % self._size
         usable = self._has_step[completed]
         if usable.any():
-            self._newest.fill_(int(completed[usable][heads[usable].argmax()]))
+            self._newest.fill_(int(heads[usable].max()) - self._n_step * self._envs)
         changed = np.concatenate([lost, completed])
         live = np.concatenate([np.zeros_like(usable), usable]).astype(np.float32)
         self._masses.view(-1)[self._put(changed)] = self._put(live) * self._max_mass
@@ -262,18 +262,18 @@ class Replay:
     def _sample_slots(self, count: int) -> tuple[Tensor, Tensor]:
         """Slots sampled in proportion to their masses, and those masses."""
         block_picks, slot_picks = torch.rand(2, count, device=self._store)
-        totals = self._block_masses.cumsum(0)
-        if self._recency:
-            ages = self._newest // _BLOCK - torch.arange(len(totals), device=self._store)
-            totals = (self._block_masses / (self._recency + ages % len(totals) * _BLOCK)).cumsum(0)
+        totals, newest = self._block_masses.cumsum(0), self._newest % self._size
+        if self._recency:  # a block's steps count as equally old
+            ages = (newest // _BLOCK - torch.arange(len(totals), device=self._store)) % len(totals)
+            ages = ages * _BLOCK * (self._newest < self._recency)
+            totals = (self._block_masses / (self._recency / 40 + ages)).cumsum(0)
         blocks = torch.searchsorted(totals[:-1], block_picks * totals[-1], right=True)
         totals = self._masses.index_select(0, blocks).cumsum(1)  # [count, block]
         within = torch.searchsorted(totals, slot_picks[:, None] * totals[:, -1:], right=True)
         slots = within[:, 0].clamp_(max=_BLOCK - 1).add_(blocks, alpha=_BLOCK)
         # A GPU's parallel sums round unevenly, which may let a sample land on an empty slot.
-        masses = self._masses.view(-1)
-        slots = slots.where(masses.index_select(0, slots) > 0, self._newest)
-        return slots, masses.index_select(0, slots)
+        slots = slots.where(self._masses.view(-1)[slots] > 0, newest)
+        return slots, self._masses.view(-1)[slots]
 
     def _observations(self, slots: Tensor) -> Tensor:
         if self._spec.stack == 1:

@@ -107,11 +107,20 @@ def test_draws_are_proportional_across_blocks():
     "steps, ages", [(384, [256, 128, 0]), (768, [128, 0, 384, 256])], ids=["filling", "wrapped"]
 )
 def test_with_recency_a_blocks_share_falls_with_its_age_and_no_weight_undoes_that(steps, ages):
-    replay = filled([0] * steps, capacity=512, recency=128, alpha=0.5)
+    replay = filled([0] * steps, capacity=512, recency=40 * 128, alpha=0.5)
     shares = 1 / (128 + tensor(ages))
     sampled = frequencies(replay, 512).view(4, 128).sum(1)[: len(ages)]
     assert (sampled - shares / shares.sum()).abs().max() < 0.01
     assert replay.sample(64).weights.tolist() == [1] * 64
+
+
+@pytest.mark.parametrize("recency, even", [(700, True), (800, False)])
+def test_sampling_is_even_again_after_the_recency_steps_in_a_resumed_replay_too(recency, even):
+    replay, resumed = (filled([0] * x, capacity=512, recency=recency) for x in (768, 1))
+    resumed.load_state_dict(replay.state_dict())
+    for each in (replay, resumed):
+        shares = frequencies(each, 512).view(4, 128).sum(1)
+        assert ((shares - 0.25).abs().max() < 0.01) == even
 
 
 def test_totals_do_not_drift():

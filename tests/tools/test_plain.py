@@ -111,11 +111,13 @@ def test_the_fast_replay_has_the_textbooks_priorities_and_weights(alpha, beta):
         assert_close(batch.weights, (chances.min() / chances[ids]) ** beta)
 
 
-def test_both_replays_favour_recent_transitions_as_one_over_recency_plus_age():
+@pytest.mark.parametrize("span, share", [(40, np.log(1.5) / np.log(2)), (0.9, 0.5)])
+def test_both_replays_favour_recent_transitions_only_within_the_recency_steps(span, share):
     count = 400 * ENVS
-    for replay in filled(VECTORS, 400, capacity=2 * count, plain_capacity=count, recency=count):
+    sizes = {"capacity": 2 * count, "plain_capacity": count, "recency": int(span * count)}
+    for replay in filled(VECTORS, 400, **sizes):
         newer = (replay.sample(8000).extras["id"] >= count / 2).float().mean()
-        assert abs(newer - np.log(1.5) / np.log(2)) < 0.025  # the integrals of 1 / (1 + age)
+        assert abs(newer - share) < 0.025  # from the integrals of 1 / (1 + age), or even
 
 
 def test_the_plain_replay_keeps_the_latest_transitions_and_each_frame_once():

@@ -60,7 +60,7 @@ class Replay:
         gamma: float,
         n_step: int = 1,
         alpha: float = 0.0,  # steps are sampled in proportion to priority ** alpha
-        recency: int = 0,  # and, until this many are stored, to 1 / (recency / 40 + their age)
+        recency: int = 0,  # and, until this many are stored, to 1 / (recency / 20 + their age)
         device: torch.device | str = "cpu",
         storage_device: torch.device | str | None = None,
         shrink: Callable[[Tensor], Tensor] | None = None,  # images are stored as this makes them
@@ -266,7 +266,7 @@ class Replay:
         if self._recency:  # a block's steps count as equally old
             ages = (newest // _BLOCK - torch.arange(len(totals), device=self._store)) % len(totals)
             ages = ages * _BLOCK * (self._newest < self._recency)
-            totals = (self._block_masses / (self._recency / 40 + ages)).cumsum(0)
+            totals = (self._block_masses / (self._recency / 20 + ages)).cumsum(0)
         blocks = torch.searchsorted(totals[:-1], block_picks * totals[-1], right=True)
         totals = self._masses.index_select(0, blocks).cumsum(1)  # [count, block]
         within = torch.searchsorted(totals, slot_picks[:, None] * totals[:, -1:], right=True)

@@ -107,7 +107,7 @@ def test_draws_are_proportional_across_blocks():
     "steps, ages", [(384, [256, 128, 0]), (768, [128, 0, 384, 256])], ids=["filling", "wrapped"]
 )
 def test_with_recency_a_blocks_share_falls_with_its_age_and_no_weight_undoes_that(steps, ages):
-    replay = filled([0] * steps, capacity=512, recency=40 * 128, alpha=0.5)
+    replay = filled([0] * steps, capacity=512, recency=20 * 128, alpha=0.5)
     shares = 1 / (128 + tensor(ages))
     sampled = frequencies(replay, 512).view(4, 128).sum(1)[: len(ages)]
     assert (sampled - shares / shares.sum()).abs().max() < 0.01

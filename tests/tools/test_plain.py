@@ -111,7 +111,7 @@ def test_the_fast_replay_has_the_textbooks_priorities_and_weights(alpha, beta):
         assert_close(batch.weights, (chances.min() / chances[ids]) ** beta)
 
 
-@pytest.mark.parametrize("span, share", [(40, np.log(1.5) / np.log(2)), (0.9, 0.5)])
+@pytest.mark.parametrize("span, share", [(20, np.log(1.5) / np.log(2)), (0.9, 0.5)])
 def test_both_replays_favour_recent_transitions_only_within_the_recency_steps(span, share):
     count = 400 * ENVS
     sizes = {"capacity": 2 * count, "plain_capacity": count, "recency": int(span * count)}

@@ -69,7 +69,7 @@ class Replay:
         gamma: float,
         n_step: int = 1,
         alpha: float = 0.0,  # transitions are sampled in proportion to priority ** alpha
-        recency: int = 0,  # and, until this many are added, to 1 / (recency / 40 + their age)
+        recency: int = 0,  # and, until this many are added, to 1 / (recency / 20 + their age)
         device: torch.device | str = "cpu",  # of the batches
         shrink: Any = lambda obs: obs,  # from a batch of observations to what is stored of them
         extras: Any = (),  # the names of a script's own fields
@@ -123,7 +123,7 @@ class Replay:
         """Sample with replacement. `beta` is how fully the weights undo the priorities' bias."""
         indices = self.tree.sample(batch_size * (16 if self.added < self.recency else 1))
         if self.added < self.recency:  # of those many, keep the newer ones more often
-            chances = 1 / (self.recency / 40 + (self.added - 1 - indices) % self.capacity)
+            chances = 1 / (self.recency / 20 + (self.added - 1 - indices) % self.capacity)
             indices = indices[torch.tensor(chances).multinomial(batch_size, True).numpy()]
         rows = [self.transitions[index] for index in indices.tolist()]
         obs, actions, rewards, discounts, next_obs, extras = zip(*rows, strict=True)

@@ -69,7 +69,7 @@ class Args(RunArgs):
     eval_epsilon: Resumable[Share] = PRESET  # ε in evaluation
     buffer_size: Count = PRESET  # transitions that each process's replay holds
     buffer_device: Resumable[Literal["auto", "cpu"]] = "auto"  # auto keeps the replay on --device
-    recency_steps: Whole = PRESET  # for this many first steps, sample newer transitions more often
+    recency: Whole = PRESET  # for this many first steps, sample newer transitions more often
     batch_size: BatchSize = PRESET  # transitions that each process samples for an update
     learning_starts: Whole = PRESET  # steps of random play before the first update
     train_frequency: Interval = PRESET  # steps between updates; 0.5 is two updates a step
@@ -219,7 +219,7 @@ def train(args: Args) -> dict[str, Any]:
         target = copy.deepcopy(agent).requires_grad_(False)
         target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
         optimizers = make_optimizers(agent, args)
-        replay = Replay.from_flags(envs, args, shrink=agent.scaler.shrink)  # to save memory
+        replay = Replay.from_flags(envs, args, shrink=agent.scaler.shrink, recency=args.recency)
         obs = run.start(agent=agent, target=target, replay=replay, **optimizers)
 
         @run.compile_update  # which does nothing without --compile
@@ -437,7 +437,7 @@ PRESETS = preset_table(
     exploration_steps=        (30_000,       25_000,       1_000_000,    250_000),
     eval_epsilon=             (0.0,          1e-3,         1e-3,         1e-3),
     buffer_size=              (100_000,      400_000,      1_000_000,    1_000_000),
-    recency_steps=            (0,            160_000,      0,            0),
+    recency=                  (0,            160_000,      0,            0),
     batch_size=               (96,           64,           32,           512),
     learning_starts=          (2000,         5000,         50_000,       20_000),
     train_frequency=          (16,           16,           4,            64),

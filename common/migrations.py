@@ -18,7 +18,7 @@ LATER_FLAGS: dict[str, Any] = {
     **dict.fromkeys(["stop_at_train_return", "init_from", "eval_max_steps"]),
     **dict.fromkeys(["time_feature", "action_mask", "capture_video"], False),
     **dict.fromkeys(["norm_head", "agreement"], False),
-    **dict.fromkeys(["env_workers", "far_share", "recency_steps"], 0),
+    **dict.fromkeys(["env_workers", "far_share", "recency"], 0),
     **{name: [] for name in ("wrappers", "log_info")},
     "channel_order": "auto",
 }

@@ -117,12 +117,11 @@ class Replay:
 
     @classmethod
     def from_flags(cls, envs: Envs, args: Any, **options: Any) -> Self:
-        """For `envs`, by the --buffer flags, --gamma, --n-step, --per and any --recency-steps."""
+        """For `envs`, by the --buffer flags, --gamma, --n-step and --per."""
         own = {"capacity": args.buffer_size, "num_envs": envs.num_envs, "gamma": args.gamma}
         own |= {"n_step": args.n_step, "alpha": args.per_alpha if args.per else 0.0}
         own |= {"spec": envs.spec, "storage_device": "cpu" if args.buffer_device == "cpu" else None}
-        own |= {"device": envs.device, "recency": getattr(args, "recency_steps", 0)}
-        return cls(**own | options)
+        return cls(**own | {"device": envs.device} | options)
 
     @property
     def ready(self) -> bool:

@@ -171,7 +171,7 @@ def learn(script: Any, run: Run[Any], actors: Any) -> dict[str, Any]:
     target.scaler, target.reward_scaler = agent.scaler, agent.reward_scaler
     optimizers = script.make_optimizers(agent, args)
     replay = script.Replay.from_flags(
-        run.envs, args, num_envs=args.num_envs, shrink=agent.scaler.shrink
+        run.envs, args, num_envs=args.num_envs, shrink=agent.scaler.shrink, recency=args.recency
     )
     run.start(agent=agent, target=target, replay=replay, **optimizers)
     played = rounds(actors, agent, run.step, args.num_steps * args.num_envs)

@@ -29,6 +29,7 @@ from helpers import (
     same_weights,
     scripts,
     train,
+    train_briefly,
 )
 from torch import nn, tensor
 
@@ -552,3 +553,16 @@ def test_an_end_of_the_grid_that_no_flag_fixes_follows_the_largest_return(script
     agent, _ = make_agent(script, n_atoms=3, gamma=0.5, **ends)
     agent.reward_scaler.update(torch.tensor([[-4.0], [-4]]), torch.zeros(2, 1, dtype=torch.bool))
     close(agent.atoms, atoms, "it is not 1.5 times the size of -4 - 4 γ")
+
+
+@scripts(*VALUE)
+def test_the_recency_flag_reaches_the_replay(script, monkeypatch):
+    made, make = [], script.Replay.from_flags
+
+    def from_flags(*given, **options):
+        made.append(make(*given, **options))
+        return made[-1]
+
+    monkeypatch.setattr(script.Replay, "from_flags", from_flags)
+    train_briefly(script, recency=123)
+    assert [replay._recency for replay in made] == [123]

@@ -88,7 +88,7 @@ def our_args(case: Case) -> dict[str, Any]:
         args["policy_frequency"] = 1
     if not case.continuous:
         args |= {"target_network_frequency": TARGET_EVERY, "end_e": EPSILON, "exploration_steps": 1}
-        args |= {"norm_head": False, "recency_steps": 0}
+        args |= {"norm_head": False, "recency": 0}
     if case.quantiles:
         args["num_quantiles"] = case.quantiles
     if case.algo in ("iqn", "fqf"):

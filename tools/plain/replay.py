@@ -86,7 +86,6 @@ class Replay:
     def from_flags(cls, envs: Envs, args: Any, offset: Any = 0, **options: Any) -> Replay:
         settings = {"capacity": args.buffer_size, "gamma": args.gamma, "n_step": args.n_step}
         settings |= {"alpha": args.per_alpha if args.per else 0.0, "device": envs.device}
-        settings |= {"recency": getattr(args, "recency_steps", 0)}
         return cls(envs.spec, num_envs=envs.num_envs, **settings | options)
 
     def add(self, obs: Tensor, actions: Tensor, step: Step, **extras: Any) -> None:

@@ -121,7 +121,8 @@ class Replay:
         own = {"capacity": args.buffer_size, "num_envs": envs.num_envs, "gamma": args.gamma}
         own |= {"n_step": args.n_step, "alpha": args.per_alpha if args.per else 0.0}
         own |= {"spec": envs.spec, "storage_device": "cpu" if args.buffer_device == "cpu" else None}
-        return cls(**own | {"device": envs.device} | options)
+        own["device"] = envs.device
+        return cls(**own | options)
 
     @property
     def ready(self) -> bool:

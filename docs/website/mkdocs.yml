@@ -29,6 +29,7 @@ nav:
       - algorithms/vdqn.md
       - algorithms/dqn.md
       - extensions.md
+      - departures.md
       - algorithms/mdqn.md
   - Learning distributions:
       - algorithms/c51.md
